@@ -47,7 +47,7 @@ def save_tiny(kind: str, folder: Path) -> Any:
     failures = []
     for layers in ("one of each kind", "the first", "all"):
         try:
-            model = _built(kind, CONFIG_MAPPING[kind](**_shrunk(CONFIG_MAPPING[kind](), layers)))
+            model = built(kind, CONFIG_MAPPING[kind](**shrunk(CONFIG_MAPPING[kind](), layers)))
             model.save_pretrained(folder)
         except Exception as error:  # Each model rejects sizes in its own way.
             failures.append(f"{type(error).__name__}: {first_line(error.__cause__ or error)}")
@@ -57,7 +57,7 @@ def save_tiny(kind: str, folder: Path) -> Any:
     raise NotBuiltError(failures[0])
 
 
-def _built(kind: str, config: Any) -> Any:
+def built(kind: str, config: Any) -> Any:
     model_class = getattr(transformers, CLASSES[kind])
     with torch.device("meta"):
         values = sum(x.numel() for x in model_class._from_config(copy.deepcopy(config)).parameters())
@@ -74,13 +74,13 @@ def _built(kind: str, config: Any) -> Any:
     return model
 
 
-def _shrunk(config: Any, layers: str) -> dict[str, Any]:
+def shrunk(config: Any, layers: str) -> dict[str, Any]:
     """The arguments of a config like this one, but small and with nothing random in training."""
     given = {x.name: vars(config)[x.name] for x in dataclasses.fields(config) if x.name in vars(config)}
     values = {}
     for name, value in given.items():
         if isinstance(value, PreTrainedConfig):
-            values[name] = _shrunk(value, layers) | ({"model_type": value.model_type} if value.model_type else {})
+            values[name] = shrunk(value, layers) | ({"model_type": value.model_type} if value.model_type else {})
         elif name in SIZES and type(value) is int and value > 0:
             values[name] = SIZES[name]
         elif re.search("drop|jitter|pdrop", name) and type(value) is float:

@@ -22,6 +22,7 @@ from anytune.data import store
 from anytune.hardware import child, self_tests
 from anytune.hardware.device import describe
 from anytune.hardware.selection import choose_device
+from anytune.images import cache
 from anytune.kernels import KernelUnavailableError
 from anytune.ops import dispatch, matmul
 from anytune.ops.attend import choice
@@ -87,6 +88,7 @@ def _quick_self_tests(request, monkeypatch, tmp_path_factory):
     """A child takes seconds to start and would not see a test's stand-ins, so self-tests run here unless marked."""
     notices.notify_once.cache_clear()
     monkeypatch.setattr(store, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("tokens")))
+    monkeypatch.setattr(cache, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("features")))
     if request.config.getoption("--gpu"):
         yield
         return
@@ -94,7 +96,7 @@ def _quick_self_tests(request, monkeypatch, tmp_path_factory):
     if not request.node.get_closest_marker("real_self_tests"):
         # Tests of whole models share their passes, unless they may have put a stand-in in a kernel's place.
         may_patch = {"monkeypatch", "use_kernels", "gpu"} & inspect.signature(request.function).parameters.keys()
-        shares = "model_folder" in request.fixturenames and not may_patch
+        shares = not {"model_folder", "seeing_folder"}.isdisjoint(request.fixturenames) and not may_patch
         monkeypatch.setattr(self_tests, "_attempt_in_child", _attempt_until_it_passes if shares else self_tests.attempt)
     yield
     child.dismiss_child()
@@ -137,6 +139,25 @@ def model_folder(tmp_path_factory):
         return folders[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """Like `model_folder`, for a model that takes images."""
+    from tests import seeing
+
+    return functools.cache(
+        lambda kind="idefics3", dtype=torch.float32: seeing.save(kind, tmp_path_factory.mktemp(kind), dtype)
+    )
+
+
+@pytest.fixture
+def image_recipe(seeing_folder, tmp_path, device):
+    """The keys of a short run on five rows with none, one and two images."""
+    from tests import seeing
+
+    keys = {"model": seeing_folder(), "data": seeing.write_rows(tmp_path / "data"), "out": tmp_path / "run"}
+    return keys | {"device": str(device), "precision": "fp32", "batch_size": 2, "rank": 4, "lr": 5e-3, "samples": 0}
 
 
 @pytest.fixture

@@ -170,7 +170,7 @@ def data(
 
     with quiet_transformers():
         start = find_start(recipe)
-        encoder = encoder_for(start.recipe, start.tokenizer())
+        encoder = encoder_for(start.recipe, start.tokenizer(), start.source)
         splits, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
     audit.report(in_full=True)
     note_classes(splits.classes, start.recipe.classify)

@@ -6,6 +6,8 @@ from anytune.data.examples import IGNORED, Example, Task
 from anytune.data.splits import Splits, encoder_for, max_length_for, read_splits
 from anytune.hardware.precision import check_tf32
 from anytune.hardware.selection import choose_device, named_device
+from anytune.images.files import EncodedImage, as_png
+from anytune.images.spans import ImageLoad
 from anytune.inference.teacher import Teacher
 from anytune.model_types import Tokenizer
 from anytune.models.loading.source import ModelSource, quiet_transformers
@@ -23,6 +25,8 @@ from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
 from anytune.training.precision import precision_of_run
 from anytune.training.start import Start, find_start, note_inherited
 
+_ASSUMED_SIZE = 1024, 1024
+
 
 def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     named = None if profile is None else named_device(profile)
@@ -31,6 +35,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         recipe, source = start.recipe, start.source
         if recipe.data:
             splits, tokenizer, untrained = _read_rows(start)
+            source = start.source_for(splits)
         else:
             splits, tokenizer, untrained = _worst_case_rows(recipe, source), None, UntrainedTokens()
         if (teacher := Teacher.of(recipe)) and tokenizer:
@@ -74,7 +79,9 @@ def _read_rows(start: Start) -> tuple[Splits, Tokenizer, UntrainedTokens]:
     """The rows, their tokenizer and their new tokens. Finding never-trained tokens would need the weights."""
     recipe, source, tokenizer = start.recipe, start.source, start.tokenizer()
     known = len(tokenizer)
-    splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer), offered_columns=start.offered_columns)
+    splits, audit = read_splits(
+        recipe, source, encoder_for(recipe, tokenizer, source), offered_columns=start.offered_columns
+    )
     special = special_tokens(source.meta_model(), tokenizer, known, splits, start.lora, recipe.init_adapter)
     audit.report()
     return splits, tokenizer, UntrainedTokens(dict.fromkeys(special.new, "new"))
@@ -91,7 +98,15 @@ def _worst_case_rows(recipe: Recipe, source: ModelSource) -> Splits:
         return Splits(prompts, cut_at=length, task_columns=frozenset({"prompt"}))
     feedback = OBJECTIVES[recipe.objective].feedback[0]
     rows = [Example("", tokens := [index] * length, tokens) for index in range(count * rows_in_a_unit(feedback))]
-    return Splits(rows, feedback=feedback)
+    return Splits(rows, feedback=feedback, images=_assumed_images(source) if source.sees else None)
+
+
+def _assumed_images(source: ModelSource) -> ImageLoad:
+    """As many images of one size as a row can hold."""
+    from PIL import Image
+
+    _, span = source.processor.expansion(EncodedImage.of(as_png(Image.new("RGB", _ASSUMED_SIZE))), "an image")
+    return ImageLoad(span.patches, span.patches / span.length)
 
 
 def _describe_longest_row(planner: Planner, tokens: int, source: ModelSource) -> Decision:

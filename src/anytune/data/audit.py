@@ -1,5 +1,6 @@
 """Shows what the data will train: a sample row, counts, lengths and remarks, for the terminal and run.json."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Counts, Example, Units, labels_in
 from anytune.data.mixing import by_part
 from anytune.data.store import StoredExamples
+from anytune.images.spans import ImageSpan
 from anytune.notices import abridged, count, notify, printable, stderr
 
 # The limits of a short audit: rows named in a listing, runs of tokens shown of one row, and characters in a run.
@@ -57,13 +59,31 @@ class Audit:
     def _units(self) -> Units:
         return Units(self.training, self.datasets[0].unit_size)
 
+    @functools.cached_property
+    def _images(self) -> dict[str, Any]:
+        """The number and sizes of the training rows' distinct images; empty if there are none."""
+        if not (spans := {span.image.digest: span for span in self.training.spans()}.values()):
+            return {}
+        lengths, rows = [span.length for span in spans], np.count_nonzero(self.training.column("images"))
+        largest = _size(max(spans, key=lambda span: span.width * span.height))
+        return {
+            "count": len(spans),
+            "rows": int(rows) // self._units.size,
+            "tokens": [min(lengths), max(lengths)],
+            "largest": largest,
+        }
+
     def record(self) -> dict[str, Any]:
         """The fields of run.json that describe the data and its template."""
         data = self.datasets[0]
         counts = {f"rows_{listing.verb}": len(listing) for listing in data.listings}
         counts |= {"rows_duplicate": data.duplicates(), "rows_shared": self.shared}
         sizes = {"rows": len(self._units), "rows_held_out": self.held_out, "feedback": data.feedback}
-        optional: dict[str, Any] = {"class_columns": data.class_columns, "sources": self._sources()}
+        optional: dict[str, Any] = {
+            "class_columns": data.class_columns,
+            "sources": self._sources(),
+            "images": self._images,
+        }
         optional["held_out_sources"] = list(self.held_out_by_source) if len(self.held_out_by_source) > 1 else []
         reading = {"shapes": data.shapes} | {key: x for key, x in optional.items() if x}
         return {
@@ -175,15 +195,17 @@ class Audit:
             console.print(Text(line))
 
     def json_lines(self) -> Iterator[dict[str, Any]]:
-        """What `anytune data --json` prints. Apart from prompts, it can be trained on as it is."""
+        """What `anytune data --json` prints. Apart from prompts and images, it can be trained on as it is."""
         for unit in self._units:
             sides = [{"input_ids": example.input_ids, "labels": example.labels} for example in unit]
+            line: dict[str, Any] = sides[0] | (
+                {"label": unit[0].extras["preferred"]} if "preferred" in unit[0].extras else {}
+            )
             if len(unit) > 1:
-                yield {"chosen": sides[0], "rejected": sides[1]}
+                line = {"chosen": sides[0], "rejected": sides[1]}
             elif task := unit[0].task:
-                yield {"prompt_ids": unit[0].input_ids, "answer": task["answer"]}
-            else:
-                yield sides[0] | ({"label": unit[0].extras["preferred"]} if unit[0].extras else {})
+                line = {"prompt_ids": unit[0].input_ids, "answer": task["answer"]}
+            yield line | ({"images": list(map(_as_json, unit[0].images))} if unit[0].images else {})
 
     def _counts(self) -> Iterator[str]:
         data, tokens, trained = self.datasets[0], int(self.training.lengths().sum()), labels_in(self.training)
@@ -202,15 +224,28 @@ class Audit:
             yield f"{(good := len(self.training.good())):,} labelled true, {len(self.training) - good:,} labelled false"
         if prompts := self.training.prompts():
             yield f"the model completes {count(len(prompts), 'prompt')}, and is trained on what it writes"
+        if images := self._images:
+            least, most = images["tokens"]
+            tokens_each = f"{least:,} tokens each" if least == most else f"{least:,} to {most:,} tokens"
+            counts = f"{count(images['count'], 'image')} in {count(images['rows'], data.noun)}"
+            yield f"{counts}, of {tokens_each}; the largest is {images['largest']}"
         yield f"{tokens:,} tokens" + (f", {trained:,} of them trained ({trained / tokens:.0%})" if trained else "")
 
     def _pieces(self, example: Example) -> Iterator[tuple[bool, str]]:
         """Yields an example's runs of trained and untrained tokens as text, each with whether it is trained."""
-        pairs = zip(example.input_ids, example.labels, strict=True)
-        for trained, run in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED):
-            yield trained, self.encoder.tokenizer.decode([x for x, _ in run], clean_up_tokenization_spaces=False)
+        start = 0
+        for trained, run in itertools.groupby(example.labels, lambda label: label != IGNORED):
+            yield trained, self._text(example, start, start := start + len(list(run)))
         if example.task:
             yield True, "the model's completion"
+
+    def _text(self, example: Example, start: int, end: int) -> str:
+        """Some tokens as text, with a few words in place of each image's."""
+        decode, text = functools.partial(self.encoder.tokenizer.decode, clean_up_tokenization_spaces=False), ""
+        for span in (x for x in example.images if start <= x.start < end):
+            text += decode(example.input_ids[start : span.start]) + f"<image of {_size(span)}, {span.length:,} tokens>"
+            start = span.end
+        return text + decode(example.input_ids[start:end])
 
     def _marked(self, example: Example, in_short: bool = False) -> Text:
         """An example as text, with its trained tokens between [[ and ]]."""
@@ -220,6 +255,20 @@ class Audit:
             # Brackets as well as colour, so that a log or a pipe shows it too.
             text.append(f"[[{piece}]]" if trained else piece, style="green" if trained else "dim")
         return text.append(" ...") if in_short and len(pieces) > _RUNS_SHOWN else text
+
+
+def _size(span: ImageSpan) -> str:
+    return f"{span.width} x {span.height} pixels"
+
+
+def _as_json(span: ImageSpan) -> dict[str, Any]:
+    return {
+        "path": span.image.path or None,
+        "width": span.width,
+        "height": span.height,
+        "start": span.start,
+        "tokens": span.length,
+    }
 
 
 def _percentiles(lengths: Counts) -> list[int]:

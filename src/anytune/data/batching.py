@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from anytune.data.examples import IGNORED, Example, Unit
+from anytune.images.spans import cut_outside, prefix_keys
 
 # A padded micro-batch ends rather than take a row shorter than this fraction of its longest.
 _LEAST_FILL = 0.7
@@ -98,10 +99,11 @@ def every_micro_batch(batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
 
 
 def _tokens_to_compute(row: Example, packing: Packing) -> list[int]:
-    """A row's tokens up to the one that predicts its last label, or all of them if the model needs whole rows."""
+    """A row's `prefix_keys` up to the token that predicts its last label, or all if the model needs whole rows."""
+    keys = prefix_keys(row.input_ids, row.images)
     if packing.whole_rows:
-        return row.input_ids
-    return row.input_ids[: next((i for i in range(len(row) - 1, 0, -1) if row.labels[i] != IGNORED), 1)]
+        return keys
+    return keys[: next((i for i in range(len(row) - 1, 0, -1) if row.labels[i] != IGNORED), 1)]
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
@@ -223,7 +225,9 @@ class StepUnits:
                 loose.update(units)
                 continue
             fork = min(shared)
-            prefix = min(fork, limits.max_cached_prefix) - start
+            # An image's tokens may see each other, and so must run in one pass.
+            images = self.leaves[units.start].rows[0].images
+            prefix = cut_outside(images, min(fork, limits.max_cached_prefix)) - start
             # Unless it is cached, the prefix is computed again in each further micro-batch.
             repeats = min(math.ceil((size - prefix) / max(limits.max_tokens - prefix, 1)), len(units)) - 1
             if prefix > 0 and prefix * repeats > limits.pass_cost and level < _MOST_LEVELS:

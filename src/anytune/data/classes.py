@@ -95,10 +95,8 @@ def note_classes(classes: Classes | None, is_asked: bool) -> None:
             notify(f"labels {first!r} and {label!r} are two classes. If they are one, spell them alike.")
 
 
-def prompt_and_label(example: Example, encoder: Encoder) -> tuple[list[int], str]:
-    """An example's tokens before its last answer, and that answer."""
+def prompt_and_label(example: Example, encoder: Encoder) -> tuple[Example, str]:
+    """An example before its last answer, and that answer."""
     end = max(index for index, label in enumerate(example.labels) if label != IGNORED) + 1
     start = next((index + 1 for index in reversed(range(end)) if example.labels[index] == IGNORED), 1)
-    return example.input_ids[:start], encoder.replies.turn(
-        encoder.replies.decoded(example.input_ids[start:end])
-    ).content
+    return example.prompt(start), encoder.replies.turn(encoder.replies.decoded(example.input_ids[start:end])).content

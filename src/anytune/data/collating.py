@@ -78,6 +78,7 @@ def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> Collat
 
     # A row that ends inside the one before it brings labels, but no segment.
     segments = [(start, end) for _, start, end in _pieces(batch) if end > start]
+    images = [row.images for row, start, end in _pieces(batch) if end > start]
     label_count, predicted, counts = predictions.total(), list(predictions), list(predictions.values())
     if describe(device).compiles_each_shape and packing.kind != "single":
         # Labels that count for nothing make up the labels.
@@ -89,9 +90,10 @@ def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> Collat
             spare, longest = rounded_size(len(input_ids)) - len(input_ids), max(end for _, end in segments)
             input_ids += input_ids[:1] * spare
             segments += [(0, min(longest, spare - start)) for start in range(0, spare, longest)]
+    lengths, starts = [end - start for start, end in segments], [start for start, _ in segments]
     tensors = FlatBatch(
         input_ids=_sent(input_ids, device),
-        layout=Layout.of([end - start for start, end in segments], device, [start for start, _ in segments]),
+        layout=Layout.of(lengths, device, starts, images + [()] * (len(segments) - len(images))),
         label_positions=_sent([position for position, _ in predicted], device),
         labels=_sent([label for _, label in predicted], device),
         label_counts=_sent(counts, device, torch.float32) if any(count != 1 for count in counts) else None,

@@ -1,31 +1,18 @@
-"""The content of a row, whatever its shape: a conversation, a plain text or token ids.
+"""The content of a row, whatever its shape: a conversation, a plain text or token ids."""
 
-Also finds images, audio and video in a row. Such a row is refused, because its answer is about something that the model
-is not shown.
-"""
-
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from anytune.errors import InputError
+from anytune.images.files import EncodedImage
 
 Role = Literal["system", "user", "assistant", "tool"]
 # A range of characters: its start and its exclusive end.
 Span = tuple[int, int]
 
-TEXT_ALONE = "anytune trains on text alone"
-# Names of fields that hold media or point to it. `image_id` and `video_title` do neither.
-_MEDIA_NAME = re.compile(
-    r"((input|output|decoded)_)?(image|img|picture|photo|screenshot|audio|video)s?"
-    r"(_?(url|uri|link|src|path|file|name|data|bytes|base64|b64|\d+)s?){0,2}|pixel_values"
-)
-_PART_KEYS = {"type", "text", "source", "data", "mimeType", "mime_type", "url", "path", "detail", "index"}
-_PLACEHOLDER = re.compile(r"<(image|video|audio)>")
-# LLaVA's data puts the tag on a line of its own. A question about markup has it among words, or closes it.
-_LONE_PLACEHOLDER = re.compile(r"\A\s*<image>\r?\n|\n<image>\s*\Z")
+# Stands in a turn's content where an image is. Unicode sets this code point aside for a program's own use.
+IMAGE_MARK = "\ufdd0"
 
 
 class RowError(InputError):
@@ -65,6 +52,13 @@ class Turn:
     untrained: tuple[Span, ...] = ()
     trains_reasoning: bool = True
     trains_ending: bool = True
+    # For each IMAGE_MARK in `content`, the image as the row names it: a path, an address or a data URL.
+    images: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        return self.content.replace(IMAGE_MARK, "") if self.images else self.content
 
     @property
     def is_answer(self) -> bool:
@@ -76,6 +70,12 @@ class Conversation:
     turns: tuple[Turn, ...]
     # Tool definitions, in OpenAI's format.
     tools: tuple[Mapping[str, Any], ...] = ()
+    # Finds an image by its name. Without it only data URLs are read, so that a request can name no file or address.
+    find_image: Callable[[str], EncodedImage] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def images(self) -> list[str]:
+        return [name for turn in self.turns for name in turn.images]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,38 +97,3 @@ class Tokenised:
 
 
 Content = Conversation | PlainText | Tokenised
-
-
-@lru_cache(maxsize=4096)
-def is_media_name(name: str) -> bool:
-    """Whether a normalised field name, such as `image_url`, says that the field holds media or points to it."""
-    return _MEDIA_NAME.fullmatch(name) is not None
-
-
-def media_field(fields: Mapping[str, Any]) -> str:
-    """The name of the first field that holds media, or "" if none does."""
-    return next((key for key, value in fields.items() if is_media_name(key) and _holds_anything(value)), "")
-
-
-def _holds_anything(value: Any) -> bool:
-    """In a table with an image column, rows without an image have empty values of the same structure."""
-    if isinstance(value, (Mapping, list, tuple)):
-        return any(map(_holds_anything, value.values() if isinstance(value, Mapping) else value))
-    return value is not None and value is not False and value not in ("", "[]")
-
-
-def is_media_part(value: Any) -> bool:
-    """Whether a value is a media part of a message, and not data that mentions media, such as a search result."""
-    if not (isinstance(value, Mapping) and is_media_name(str(value.get("type")))):
-        return False
-    return all(key in _PART_KEYS or is_media_name(key) or x is None for key, x in value.items())
-
-
-def placeholder_in(prompts: Iterable[str], has_media: bool) -> str:
-    """The first tag, such as `<image>`, that marks the place of media in these prompts, or "" if none does."""
-    for text in prompts:
-        if has_media and (found := _PLACEHOLDER.search(text)):
-            return found[0]
-        if "<image>" in text and "</image>" not in text and _LONE_PLACEHOLDER.search(text):
-            return "<image>"
-    return ""

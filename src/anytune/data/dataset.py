@@ -3,6 +3,7 @@
 All remarks are in the store beside the tokens, so a start from the cache reports just what the first start did.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from anytune.data.preparation import CUT_OFF, SKIPPED, Preparation
 from anytune.data.readers.rows import Source
 from anytune.data.store import Store, StoredExamples, cached_store
 from anytune.errors import InputError
+from anytune.images.spans import ImageLoad
 from anytune.notices import count
 from anytune.recipe.objectives import USUAL_OBJECTIVE, Feedback, noun_for, rows_in_a_unit
 
@@ -95,6 +97,10 @@ class Dataset:
     def added_ids(self) -> frozenset[int]:
         """The ids of the special and added tokens that the rows use."""
         return frozenset(self._notes["added_ids"])
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.examples.column("images").any())
 
     @property
     def task_columns(self) -> frozenset[str]:
@@ -188,11 +194,15 @@ def build_dataset(
     sources: Sequence[Source], encoder: Encoder, settings: DataSettings, on_row: Callable[[], None] = lambda: None
 ) -> Dataset:
     """Reads and tokenises the sources, or takes their tokens from the cache. `on_row` reports progress."""
-    identity = encoder.identity()
+    identity, preparation = (
+        (encoder.identity(), encoder.why_no_images),
+        functools.partial(Preparation, sources, encoder, settings),
+    )
     try:
         store, was_cached = cached_store(
             lambda: ascii(([source.digest() for source in sources], identity, settings)),
-            lambda writer: Preparation(sources, encoder, settings).write(writer, on_row),
+            lambda writer: preparation().write(writer, on_row),
+            preparation().is_current,
         )
     except OtherFeedbackError as found:
         return build_dataset(sources, encoder, replace(settings, feedback=(found.feedback,)), on_row)
@@ -202,8 +212,13 @@ def build_dataset(
 def hold_out(
     examples: StoredExamples, share: float, of_each_part: bool = False
 ) -> tuple[StoredExamples, StoredExamples]:
-    """Splits off held-out examples by their hash, so seed and order do not matter and duplicates stay together."""
-    digests = examples.column("split_digest")
+    """Splits off held-out examples by their hash, so seed and order do not matter and duplicates stay together.
+
+    So do the rows about one image, unless the images are too few to give that share.
+    """
+    digests, images = examples.column("split_digest"), examples.column("images_digest")
+    if len(np.unique(images[images > 0])) * share >= 1:
+        digests = np.where(images > 0, images, digests)
     distinct = np.unique(digests)
     if len(distinct) < 2:
         what = "rows" if examples.column("preferred")[0] < 0 else "prompts"
@@ -212,6 +227,16 @@ def hold_out(
     groups = (np.unique(digests[parts == part]) for part in np.unique(parts))
     is_held = np.isin(digests, np.concatenate([x[: min(max(round(len(x) * share), 1), len(x) - 1)] for x in groups]))
     return examples.where(~is_held), examples.where(is_held)
+
+
+def image_load(training: StoredExamples, held_out: StoredExamples | None = None) -> ImageLoad | None:
+    every = [rows for rows in (training, held_out) if rows]
+    if not (largest := max((int(rows.column("most_patches").max()) for rows in every), default=0)):
+        return None
+    patches, distinct = training.column("patches"), np.unique(training.column("images_digest"), return_index=True)[1]
+    return ImageLoad(
+        largest, float((patches / training.lengths()).max()), float(patches.mean()), float(patches[distinct].sum())
+    )
 
 
 def count_shared(training: StoredExamples, held_out: StoredExamples) -> int:

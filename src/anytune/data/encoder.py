@@ -6,13 +6,14 @@ then found by their spans of characters, so no model needs marker strings of its
 
 import hashlib
 import itertools
+import os
 from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
-from typing import cast
+from functools import cached_property, partial
+from typing import Any, Protocol, cast
 
 import numpy as np
 import xxhash
@@ -20,6 +21,7 @@ import xxhash
 from anytune.data.chat.choice import FOR_BASE_MODELS, INLINE, OWN, adds_bos
 from anytune.data.chat.control import LabelledText, control_tokens
 from anytune.data.chat.generation import ReplyParser, with_trained_prompt
+from anytune.data.chat.images import expanded, expansions_of, with_spans
 from anytune.data.chat.labeller import Labeller
 from anytune.data.chat.named import by_name
 from anytune.data.chat.spans import OTHER_PROMPT, without_masks
@@ -29,11 +31,16 @@ from anytune.data.examples import IGNORED, Example, Task, Uncut
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.tokenising import WINDOW, BatchTokenizer, LiteralTokenizer, Tokens, in_pieces
 from anytune.errors import InputError
-from anytune.model_types import Tokenizer
+from anytune.images.families import why_no_images
+from anytune.images.processor import Expansion, Processor
+from anytune.model_types import ModelConfig, Tokenizer
 
 # A batch is large enough to keep the tokenizer's threads busy. Its encodings take about 50 bytes a character.
 _BATCH_CHARACTERS = 1 << 17
 _BATCH_ROWS = 1024
+# An image counts as so many characters, and one more for so many bytes of its data URL.
+_IMAGE_CHARACTERS, _BYTES_AS_A_CHARACTER = 2048, 256
+_MOST_THREADS = 8
 
 
 @dataclass(slots=True)
@@ -56,13 +63,34 @@ class Entry:
     taught: str = ""
     # The index of its entry in `data`.
     part: int = 0
+    expansions: list[Expansion] = field(default_factory=list)
+
+
+class ImageModel(Protocol):
+    """What images need of a model. `ModelSource` provides it."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @property
+    def processor(self) -> Processor: ...
+
+    def processor_settings(self) -> list[Any]: ...
+
+    def processor_template(self) -> str | None: ...
 
 
 class Encoder:
     """A tokenizer with its chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, template_name: str = OWN, now: datetime | None = None) -> None:
-        """`now` is the time that templates see, for those that write the date."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_name: str = OWN,
+        now: datetime | None = None,
+        model: ImageModel | None = None,
+    ) -> None:
+        """`now` is the time that templates see, for those that write the date. Images need the `model`."""
         if not getattr(tokenizer, "is_fast", False):
             raise InputError(
                 f"{type(tokenizer).__name__} does not say where each token lies in the text, which labels need. "
@@ -74,8 +102,9 @@ class Encoder:
         self._control_ids = frozenset(self._control.values()) - {tokenizer.unk_token_id}
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.adds_bos = adds_bos(tokenizer)
-        self._now = now
-        self._labellers: dict[str, Labeller] = {}
+        self._now, self.model = now, model
+        self.why_no_images = why_no_images(model.config) if model else "this function takes text alone"
+        self._labellers: dict[tuple[str, bool], Labeller] = {}
 
     def identity(self) -> str:
         """A hash of everything about the tokenizer that could change a token, such as the date in a template."""
@@ -98,15 +127,39 @@ class Encoder:
     def own_template(self) -> str | dict[str, str] | None:
         return self.tokenizer.chat_template if self.has_own_template else None
 
-    def _labeller(self, for_tools: bool = False) -> Labeller:
+    @property
+    def _processor(self) -> Processor:
+        if self.model is None or self.why_no_images:
+            raise RowError(f"it has an image, and {self.why_no_images}")
+        return self.model.processor
+
+    def _labeller_of(self, chat: Conversation) -> Labeller:
+        return self._labeller(bool(chat.tools), bool(chat.images))
+
+    def _labeller(self, for_tools: bool = False, for_images: bool = False) -> Labeller:
         key = "tool_use" if for_tools and "tool_use" in self._sources else "default"
-        if key not in self._labellers:
+        if (key, for_images) not in self._labellers:
             if key not in self._sources:
                 raise InputError("The model has no chat template that it uses by default. Pass --chat-template chatml.")
             names = {OWN: "the model's chat template", INLINE: "the recipe's chat template"}
             name = names.get(self.template_name, f"chat template '{self.template_name}'")
-            self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control), self._now)
-        return self._labellers[key]
+            make = partial(Labeller, self.tokenizer, name=name, tokens=list(self._control), now=self._now)
+            self._labellers[key, for_images] = (
+                self._image_labeller(make, key) if for_images else make(self._sources[key])
+            )
+        return self._labellers[key, for_images]
+
+    def _image_labeller(self, make: Callable[..., Labeller], key: str) -> Labeller:
+        """Some tokenizers have a template for text alone, and leave the one for images to their processor."""
+        tokens = self._processor.image_token, self._processor.placeholder
+        own = self.model.processor_template() if self.model and self.template_name == OWN else None
+        for source in filter(None, (self._sources[key], own)):
+            if (labeller := make(source, image_tokens=tokens)).template.writes_images(tokens[0]):
+                return labeller
+        raise InputError(
+            f"{labeller.template.title} has no place for an image. Use the model's instruction-tuned version, or give "
+            "that version's template with --chat-template FILE."
+        )
 
     def match_generation_prompt(self, share_with: Callable[[str], float]) -> None:
         """Changes the tokenizer's generation prompt if most of the trained answers start differently from it.
@@ -143,11 +196,22 @@ class Encoder:
     def stop_ids(self) -> list[int]:
         return [self._control[stop] for stop in self.stops() if stop in self._control]
 
+    def prompt(self, chat: Conversation, remarks: set[str], origin: str = "") -> Example:
+        """The chat and the generation prompt, after which the model generates its answer."""
+        rendering = self._labeller_of(chat).prompt(chat, remarks)
+        if expansions := expansions_of(chat, self._processor) if chat.images else []:
+            rendering = expanded(rendering, self._processor.image_token, expansions)
+        ids = [token for piece in self._pieces(rendering) for token in piece.ids]
+        return self._with_spans(Example.of_prompt(origin, ids[self._repeated_bos(ids) :]), expansions)
+
     def prompt_ids(self, chat: Conversation, remarks: set[str]) -> list[int]:
-        """The tokens of the chat and the generation prompt, after which the model generates its answer."""
-        prompt = self._labeller(bool(chat.tools)).prompt(chat, remarks)
-        ids = [token for piece in self._pieces(prompt) for token in piece.ids]
-        return ids[self._repeated_bos(ids) :]
+        """The tokens of `prompt`, for a chat without images."""
+        if chat.images:
+            raise RowError("it has an image, and this function takes text alone")
+        return self.prompt(chat, remarks).input_ids
+
+    def _with_spans(self, example: Example, expansions: Sequence[Expansion]) -> Example:
+        return with_spans(example, self._processor.placeholder_id, expansions) if expansions else example
 
     def text_ids(self, text: str) -> list[int]:
         """The tokens of a plain text that the model is to continue: as in training, but with no end token added."""
@@ -157,7 +221,7 @@ class Encoder:
     def last_answer(self, chat: Conversation) -> str:
         """The text that the model would generate for the chat's last answer, masked parts included."""
         unmasked = replace(chat, turns=tuple(map(without_masks, chat.turns)))
-        rendering = self._labeller(bool(chat.tools)).label(unmasked, "last", set(), trains_blank=True)[-1]
+        rendering = self._labeller_of(chat).label(unmasked, "last", set(), trains_blank=True)[-1]
         return "".join(rendering.text[start:end] for start, end in rendering.spans)
 
     def encode_all(
@@ -188,12 +252,13 @@ class Encoder:
         for row in rows:
             if isinstance(row, Entry) and isinstance(chat := row.item, Conversation):
                 try:
-                    labeller = self._labeller(bool(chat.tools))
+                    labeller = self._labeller_of(chat)
                     if row.task is None:
                         row.renderings = labeller.label(chat, train_on, row.remarks, cut_of, trains_blank)
                     else:
                         row.renderings = [labeller.prompt(chat, row.remarks)]
                     characters += sum(len(rendering.text) for rendering in row.renderings)
+                    characters += sum(_IMAGE_CHARACTERS + len(name) // _BYTES_AS_A_CHARACTER for name in chat.images)
                 except RowError as error:
                     row = BadRow(row.origin, str(error))
             elif isinstance(row, Entry) and isinstance(row.item, PlainText):
@@ -208,6 +273,9 @@ class Encoder:
         yield batch
 
     def _tokenised(self, batch: list[Entry | BadRow], max_length: int) -> list[Entry | BadRow]:
+        if any(map(_has_images, batch)):
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "anytune-images") as threads:
+                batch = list(threads.map(self._with_images, batch))
         short = [row for row in batch if isinstance(row, Entry) and not _is_long(row)]
         chats = iter(self._batches.sharing_head([x.text for row in short for x in row.renderings if not x.typed]))
         plain = [row.item.text for row in short if isinstance(row.item, PlainText)]
@@ -224,12 +292,22 @@ class Encoder:
                     parts = self._labelled(rendering, found or self._pieces(rendering))
                     origin = str(row.origin)
                     example = _cut_example(origin, parts, max_length) if is_long else Example(origin, *next(parts))
-                    row.examples.append(example)
+                    row.examples.append(self._with_spans(example, row.expansions))
             except RowError as error:
                 return BadRow(row.origin, str(error))
             return row
 
         return [with_examples(row) if isinstance(row, Entry) else row for row in batch]
+
+    def _with_images(self, row: Entry | BadRow) -> Entry | BadRow:
+        """The row with its images read and checked, and with their tokens in its renderings."""
+        if isinstance(row, Entry) and isinstance(row.item, Conversation) and row.item.images:
+            try:
+                row.expansions = expansions_of(row.item, self._processor)
+            except RowError as error:
+                return BadRow(row.origin, str(error))
+            row.renderings = [expanded(x, self._processor.image_token, row.expansions) for x in row.renderings]
+        return row
 
     def _pieces(self, rendering: LabelledText) -> Iterator[Tokens]:
         if rendering.typed:
@@ -273,6 +351,10 @@ class Encoder:
         while count + 1 < len(ids) and ids[count] == ids[count + 1] == self._bos:
             count += 1
         return count
+
+
+def _has_images(row: Entry | BadRow) -> bool:
+    return isinstance(row, Entry) and isinstance(row.item, Conversation) and bool(row.item.images)
 
 
 def _is_long(row: Entry) -> bool:

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anytune.data.chat.choice import writes_alpaca
-from anytune.data.conversations import PlainText, RowError, ShapeError
+from anytune.data.conversations import Conversation, PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
+from anytune.data.media import without_embedded
 from anytune.data.mixing import Part, read_parts
+from anytune.data.readers.images import ImageFinder, shown
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row, Source, normalised, quoted
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Meaning
-from anytune.data.shapes.interpreter import MAPPED, Interpreter
+from anytune.data.shapes.interpreter import MAPPED, WITHOUT_MEDIA, Interpreter
 from anytune.data.shapes.leftovers import MIN_SHARE, has_roles, suspects
 from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.names import MisfitError, lone_message
@@ -44,6 +46,8 @@ _LACKS = {
 _MAX_COLUMNS_NAMED = 50
 # The limits of a file's sample.
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 256, 2_000_000
+# So many characters of a data URL count as one, or a few images would fill the sample.
+_EMBEDDED_DISCOUNT = 32
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class DataSettings:
     max_rows: int | None = None
     skip_bad_rows: bool = False
     encoding: str | None = None
+    fetch_images: bool = False
     classify: bool = False
     long_rows: str = "cut"
     long_text: str = "split"
@@ -105,6 +110,7 @@ class _File:
     """What the samples of the file that is being read have shown."""
 
     interpreter: Interpreter
+    images: ImageFinder
     sample: list[Row] = field(default_factory=list)
     # The columns that were filled often enough in a sample to be judged.
     judged: set[str] = field(default_factory=set)
@@ -133,6 +139,7 @@ def interpreters_for(settings: DataSettings, encoder: Encoder) -> list[Interpret
         trains_all_turns=settings.train_on == "all",
         vocabulary=len(encoder.tokenizer),
         feedback=settings.feedback[0],
+        why_no_images=encoder.why_no_images,
     )
     return [replace(usual, columns=part.columns) if part.columns else usual for part in settings.parts]
 
@@ -157,7 +164,13 @@ class EntryStream:
         self._unmapped_files: dict[str, str] = {}
         # The columns that `columns` ignores and that no row has had yet, which may be misspelled.
         self._unseen_ignored = {key: name for x in self._interpreters for key, name in x.named.ignored.items()}
+        self._unseen_images = {
+            normalised(x.partition(".")[0]): x for each in self._interpreters for x in each.named.images
+        }
         self._labels_seen: set[bool | None] = set()
+        # Whether any row has an image, and the digest of each local file that has been read as one.
+        self.has_images = False
+        self.image_files: dict[str, str] = {}
 
     @property
     def _interpreter(self) -> Interpreter:
@@ -176,9 +189,9 @@ class EntryStream:
         return itertools.islice(read_parts(self._sources, self._settings.parts, options), self._settings.max_rows)
 
     def __iter__(self) -> Iterator[Entry | BadRow]:
-        for (part, _), numbered in itertools.groupby(self._numbered(), key=lambda pair: pair[0]):
-            self._part = part
-            items, file = (item for _, item in numbered), _File(self._interpreter)
+        for (part, number), numbered in itertools.groupby(self._numbered(), key=lambda pair: pair[0]):
+            self._part, finder = part, ImageFinder(self._sources[number], self._settings.fetch_images, self.image_files)
+            items, file = (item for _, item in numbered), _File(self._interpreter, finder)
             for first in items:
                 # Files that were joined bring new columns part of the way through.
                 ahead = sample_from(first, items) if file.has_new_columns(first) else None
@@ -189,6 +202,7 @@ class EntryStream:
                         self.refuse_unless_skipping(row)
                     else:
                         row.part = part
+                        self._give_finder(row, finder)
                     yield row
         if self._settings.needs_columns and self._missing_columns and MAPPED not in self.shapes:
             raise InputError(self._missing_columns)
@@ -196,6 +210,15 @@ class EntryStream:
             raise InputError(
                 f"columns ignores {quoted(self._unseen_ignored.values())}, which no row has. Check the name."
             )
+        if self._settings.needs_columns and self._unseen_images:
+            raise InputError(
+                f"columns has images in {quoted(self._unseen_images.values())}, which no row has. Check the name."
+            )
+
+    def _give_finder(self, row: Entry, finder: ImageFinder) -> None:
+        for side in filter(None, (row, row.rejected)):
+            if isinstance(side.item, Conversation) and side.item.images:
+                side.item, self.has_images = replace(side.item, find_image=finder), True
 
     def refuse_unless_skipping(self, row: BadRow) -> None:
         if not (self._settings.skip_bad_rows or isinstance(row, DroppedRow)):
@@ -205,6 +228,11 @@ class EntryStream:
         """Learns the file's conventions from the sample, and refuses the file if an unused column may matter."""
         rows = [row.fields for row in sample]
         file.sample, file.tasks = sample, None
+        if (reason := file.interpreter.why_no_images) and not file.interpreter.named.names:
+            # A column such as `file_name` may only say where a text came from, unless that image is at hand.
+            for row in sample[:1]:
+                if (names := file.interpreter.images_of(row.fields)) and file.images.exists(names[0]):
+                    raise InputError(f"{row.origin}: it names {shown(names[0])}, and {reason}. {WITHOUT_MEDIA}.")
         file.interpreter, meanings = file.interpreter.fit(rows)
         filled = Counter(name for row in rows for name, value in row.items() if not is_blank(value))
         file.judged.update(name for name, count in filled.items() if count >= MIN_SHARE * len(rows))
@@ -241,8 +269,9 @@ class EntryStream:
             if maps_columns and not self._missing_columns:
                 self._missing_columns = f"{item.origin}: {_NO_COLUMNS_IN_TEXT}"
             return Entry(item.origin, PlainText(item.text, is_document=True, ends=item.is_last))
-        for name in item.fields if self._unseen_ignored else ():
-            self._unseen_ignored.pop(normalised(str(name)), None)
+        for unseen in (self._unseen_ignored, self._unseen_images):
+            for name in item.fields if unseen else ():
+                unseen.pop(normalised(str(name)), None)
         try:
             if self._settings.prompts != "never" and (prompt := self._as_prompt(item, file)):
                 return prompt
@@ -354,7 +383,8 @@ def sample_from(first: Item, items: Iterator[Item]) -> list[Item]:
     sample, characters = [], 0
     for item in itertools.chain([first], items):
         sample.append(item)
-        characters += len(str(item.fields)) if isinstance(item, Row) else 0
+        if isinstance(item, Row):
+            characters += max(len(str(without_embedded(item.fields))), len(str(item.fields)) // _EMBEDDED_DISCOUNT)
         if len(sample) == _SAMPLE_ROWS or characters > _SAMPLE_CHARACTERS:
             break
     return sample

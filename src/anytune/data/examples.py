@@ -9,6 +9,9 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from anytune.images.files import EncodedImage
+from anytune.images.spans import ImageSpan, Spans, images_digest, spans_before
+
 # The label of a token that is not trained.
 IGNORED = -100
 
@@ -44,6 +47,34 @@ class Example:
     uncut: Uncut | None = None
     # What a loss needs beside the tokens, as JSON: "preferred" or "task" from the data, and what an objective adds.
     extras: Mapping[str, Any] = field(default_factory=dict)
+    images: Spans = ()
+
+    @classmethod
+    def of_prompt(cls, origin: str, input_ids: list[int], images: Spans = ()) -> "Example":
+        return cls(origin, input_ids, [IGNORED] * len(input_ids), images=images)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any], images: Mapping[str, EncodedImage]) -> "Example":
+        """`images` has those of the row by their digests, since its JSON has no more of them."""
+        spans = tuple(ImageSpan.from_json(span, images) for span in fields.get("images", ()))
+        return cls(fields["origin"], fields["input_ids"], fields["labels"], extras=fields["extras"], images=spans)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"origin": self.origin, "input_ids": self.input_ids, "labels": self.labels, "extras": self.extras}
+        return fields | {"images": [span.to_json() for span in self.images]}
+
+    def prompt(self, end: int) -> "Example":
+        """The row's first tokens, with their images, as a prompt. `end` lies in no image."""
+        return Example.of_prompt(self.origin, self.input_ids[:end], spans_before(self.images, end))
+
+    def continued(self, input_ids: Sequence[int], labels: Sequence[int]) -> "Example":
+        """The row with more tokens of text after it, and without its extras."""
+        return Example(self.origin, [*self.input_ids, *input_ids], [*self.labels, *labels], images=self.images)
+
+    def text_ids(self) -> list[int]:
+        """The tokens that belong to no image."""
+        ends = [0, *(x for span in self.images for x in (span.start, span.end)), len(self)]
+        return [token for start, end in zip(ends[::2], ends[1::2], strict=True) for token in self.input_ids[start:end]]
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -64,9 +95,9 @@ class Example:
 
     @property
     def digest(self) -> int:
-        """A hash of the tokens and labels, in 63 bits. Checkpoints store it, so its definition is fixed."""
+        """A hash of the tokens, labels and images, in 63 bits. Checkpoints store it, so its definition is fixed."""
         content = np.array([self.input_ids, self.labels], "<i4").data
-        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> 1
+        return (int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) ^ images_digest(self.images)) >> 1
 
     @property
     def first_label(self) -> int:

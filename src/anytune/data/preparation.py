@@ -4,6 +4,7 @@ import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from anytune.data.conversations import Content, Conversation, PlainText, Tokenis
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.entries import DataSettings, DroppedRow, EntryStream
 from anytune.data.examples import Uncut
+from anytune.data.readers.images import are_unchanged, folder_of
 from anytune.data.readers.rows import BadRow, Source
-from anytune.data.store import RowDigests, StoreWriter, digest_of_tokens, has_labels, packed, prompt_of
+from anytune.data.store import RowDigests, Store, StoreWriter, digest_of_tokens, has_labels, packed, prompt_of
+from anytune.images.spans import Spans, images_digest
 from anytune.recipe.objectives import rows_in_a_unit
 
 # The stored reason for a row that has no trained token left after cutting.
@@ -28,10 +31,19 @@ SKIPPED = "skipped, since "
 _WORDING = (*ALPACA_PREAMBLES, "### Instruction:", ALPACA_INPUT.strip(), "### Response:", "\n")
 
 
+class _Piece:
+    """An example's packed tokens. `known` is its `Uncut`, if the encoder has cut it."""
+
+    def __init__(self, tokens: NDArray[np.uint32], known: Uncut | None = None, images: Spans = ()) -> None:
+        self.tokens, self.images = tokens, images
+        uncut = known or Uncut(len(tokens), digest_of_tokens(tokens), has_labels(tokens))
+        self.uncut = replace(uncut, digest=uncut.digest ^ images_digest(images)) if images else uncut
+
+
 class Preparation:
     def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: DataSettings) -> None:
         self._entries, self._encoder, self._settings = EntryStream(sources, encoder, settings), encoder, settings
-        self._added_ids = frozenset(encoder.tokenizer.added_tokens_decoder)
+        self._sources, self._added_ids = sources, frozenset(encoder.tokenizer.added_tokens_decoder)
         self._used_ids: set[int] = set()
         self._task_columns: set[str] = set()
         # For each remark about rows: the number of rows that got it, and the first one's origin.
@@ -63,7 +75,20 @@ class Preparation:
             "added_ids": sorted(self._used_ids),
             "task_columns": sorted(self._task_columns),
         }
-        writer.finish(notes)
+        writer.finish(
+            notes | {"image_files": entries.image_files, "image_setting": self._image_setting(entries.has_images)}
+        )
+
+    def is_current(self, store: Store) -> bool:
+        """Whether a store's rows would still get the same images, and the same tokens for those."""
+        setting = store.notes["image_setting"]
+        return setting == self._image_setting(bool(setting)) and are_unchanged(store.notes["image_files"])
+
+    def _image_setting(self, has_images: bool) -> list[Any]:
+        """Where the rows' paths start, and how images become tokens. Rows without images depend on neither."""
+        if not (has_images and (model := self._encoder.model)):
+            return []
+        return [sorted({str(folder_of(source)) for source in self._sources}), model.processor_settings()]
 
     def _write_row(self, writer: StoreWriter, sides: Sequence[Entry]) -> None:
         """Writes a row's examples. Only a pair has a second side."""
@@ -72,28 +97,30 @@ class Preparation:
         is_split = isinstance(item, PlainText) and (item.is_document or settings.long_text == "split")
         kept, examples = None if is_split else settings.cut_at, [x for side in sides for x in side.examples]
         for example in examples:
-            self._used_ids |= self._added_ids.intersection(itertools.islice(example.input_ids, kept))
-        pieces, known = list(map(packed, examples)), [example.uncut for example in examples]
+            self._used_ids |= self._added_ids.intersection(
+                itertools.islice(example.text_ids() if example.images else example.input_ids, kept)
+            )
+        pieces = [_Piece(packed(example), example.uncut, example.images) for example in examples]
         if not isinstance(item, Conversation):
             if settings.system is not None or settings.train_on == "last":
                 row.remarks.add("system and train_on apply to chats; plain text and token ids train as they are")
         elif pieces and len(self._systems) < 2:
             self._systems.add(item.turns[0].content if item.turns[0].role == "system" else None)
-        content = _content_digest(item)
+        content = _content_digest(item) ^ images_digest([span for _, span in row.expansions])
         if not all(side.examples for side in sides):
             lack = "text" if isinstance(item, PlainText) else "assistant turn"
             writer.leave_out(row.origin, f"it has no {lack} to train on")
         elif row.task is not None:
             self._task_columns.update(row.task["columns"])
-            self._write_prompt(writer, row, content, pieces[0], _uncut(pieces[0], known[0]))
+            self._write_prompt(writer, row, content, pieces[0])
         elif row.is_preferred is not None:
-            self._write_judged(writer, sides, content, pieces, known)
-        elif is_split and len(pieces[0]) > settings.text_length:
+            self._write_judged(writer, sides, content, pieces)
+        elif is_split and len(pieces[0].tokens) > settings.text_length:
             row.remarks.add(f"a text of over {settings.text_length:,} tokens is split into several rows")
-            for window in self._windows(pieces[0]):
-                self._write_pieces(writer, row, content, [window], [None])
+            for window in self._windows(pieces[0].tokens):
+                self._write_pieces(writer, row, content, [_Piece(window)])
         else:
-            self._write_pieces(writer, row, content, pieces, known)
+            self._write_pieces(writer, row, content, pieces)
         for remark in sorted(set().union(*(side.remarks for side in sides))):
             self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
 
@@ -104,52 +131,47 @@ class Preparation:
             first = 0 if self._encoder.adds_bos else start - 1
             yield np.concatenate([tokens[first : first + 1], tokens[start : start + step]])
 
-    def _write_pieces(
-        self, writer: StoreWriter, row: Entry, content: int, pieces: list[NDArray[np.uint32]], known: list[Uncut | None]
-    ) -> None:
-        """Cuts and writes a row's packed examples. `known` has an `Uncut` for each that the encoder has cut."""
-        uncuts, starts_row = list(map(_uncut, pieces, known)), True
-        digests = RowDigests(uncuts[-1].digest, content, uncuts[-1].digest)
-        for tokens, uncut in zip(pieces, uncuts, strict=True):
+    def _write_pieces(self, writer: StoreWriter, row: Entry, content: int, pieces: list[_Piece]) -> None:
+        """Cuts and writes a row's examples."""
+        digests, starts_row = RowDigests(pieces[-1].uncut.digest, content, pieces[-1].uncut.digest), True
+        for piece in pieces:
+            tokens, uncut = piece.tokens, piece.uncut
             if reason := self._why_left_out(tokens, uncut):
                 writer.leave_out(row.origin, reason, uncut.length * uncut.has_labels)
             else:
-                writer.keep(row.origin, tokens[: self._settings.cut_at], uncut.length, digests, starts_row)
+                writer.keep(
+                    row.origin, tokens[: self._settings.cut_at], uncut.length, digests, starts_row, images=piece.images
+                )
                 starts_row = False
 
-    def _write_prompt(
-        self, writer: StoreWriter, row: Entry, content: int, tokens: NDArray[np.uint32], uncut: Uncut
-    ) -> None:
+    def _write_prompt(self, writer: StoreWriter, row: Entry, content: int, piece: _Piece) -> None:
         """A prompt is never cut. It needs room for at least one token after it."""
+        tokens, uncut = piece.tokens, piece.uncut
         if uncut.length < self._settings.longest_allowed:
             digests = RowDigests(uncut.digest, content, uncut.digest)
-            writer.keep(row.origin, tokens, uncut.length, digests, starts_row=True, task=row.task)
+            writer.keep(row.origin, tokens, uncut.length, digests, starts_row=True, task=row.task, images=piece.images)
         else:
             reason = self._why_left_out(tokens, Uncut(uncut.length + 1, uncut.digest, has_labels=True))
             writer.leave_out(row.origin, reason or CUT_OFF, uncut.length + 1)
 
-    def _write_judged(
-        self,
-        writer: StoreWriter,
-        sides: Sequence[Entry],
-        content: int,
-        pieces: list[NDArray[np.uint32]],
-        known: list[Uncut | None],
-    ) -> None:
+    def _write_judged(self, writer: StoreWriter, sides: Sequence[Entry], content: int, pieces: list[_Piece]) -> None:
         """Cuts and writes both answers of a pair or neither, or else one labelled answer."""
-        origin, cut_at, uncuts = sides[0].origin, self._settings.cut_at, list(map(_uncut, pieces, known))
-        reason = next(filter(None, map(self._why_left_out, pieces, uncuts)), "")
+        origin, cut_at, uncuts = sides[0].origin, self._settings.cut_at, [piece.uncut for piece in pieces]
+        reason = next(filter(None, (self._why_left_out(piece.tokens, piece.uncut) for piece in pieces)), "")
         if len(pieces) > 1 and uncuts[0].digest == uncuts[1].digest:
             reason = "its two answers are equal"
-        elif len(pieces) > 1 and not reason and len({digest_of_tokens(x[:cut_at]) for x in pieces}) == 1:
+        elif len(pieces) > 1 and not reason and len({digest_of_tokens(x.tokens[:cut_at]) for x in pieces}) == 1:
             reason = f"its two answers are equal once it is cut to {cut_at:,} tokens"
         if reason:
             writer.leave_out(origin, reason, max(uncut.length for uncut in uncuts))
             return
         whole = xxhash.xxh3_64_intdigest(repr([x.digest for x in uncuts]).encode(), seed=not sides[0].is_preferred)
-        digests = RowDigests(whole, content, digest_of_tokens(prompt_of(pieces[0])))
-        for side, tokens, uncut in zip(sides, pieces, uncuts, strict=True):
-            writer.keep(origin, tokens[:cut_at], uncut.length, digests, side is sides[0], side.is_preferred)
+        prompt = digest_of_tokens(prompt_of(pieces[0].tokens)) ^ images_digest(pieces[0].images)
+        for side, piece in zip(sides, pieces, strict=True):
+            digests, tokens = RowDigests(whole, content, prompt), piece.tokens[:cut_at]
+            writer.keep(
+                origin, tokens, piece.uncut.length, digests, side is sides[0], side.is_preferred, images=piece.images
+            )
 
     def _why_left_out(self, tokens: NDArray[np.uint32], uncut: Uncut) -> str:
         cut_at = self._settings.cut_at
@@ -158,10 +180,6 @@ class Preparation:
         if uncut.length > cut_at and self._settings.long_rows == "drop":
             return f"it has over {cut_at:,} tokens, and long_rows is 'drop'"
         return CUT_OFF if uncut.length > cut_at and not has_labels(tokens[:cut_at]) else ""
-
-
-def _uncut(tokens: NDArray[np.uint32], known: Uncut | None) -> Uncut:
-    return known or Uncut(len(tokens), digest_of_tokens(tokens), has_labels(tokens))
 
 
 def _in_one_example(row: Entry | BadRow) -> Entry | BadRow:

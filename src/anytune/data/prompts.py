@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from anytune.data.conversations import PlainText, RowError
+from anytune.data.conversations import Conversation, PlainText, RowError
 from anytune.data.encoder import Encoder
 from anytune.data.entries import interpreters_for, sample_from
 from anytune.data.mixing import read_parts
+from anytune.data.readers.images import ImageFinder
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row
 from anytune.data.shapes.asking import UNCLEAR_PROMPT, Prompt, PromptReader
 from anytune.data.splits import DataInput
@@ -22,7 +24,7 @@ def read_prompts(
         return ReadOptions(remark, interpreters[part].known_columns, given.settings.encoding, keeps_all=True)
 
     def rows() -> Iterator[tuple[Row | BadRow, Prompt]]:
-        for (part, _), pairs in itertools.groupby(
+        for (part, number), pairs in itertools.groupby(
             read_parts(given.sources, given.settings.parts, options), lambda x: x[0]
         ):
             interpreter, items = interpreters[part], (item for _, item in pairs)
@@ -31,6 +33,8 @@ def read_prompts(
             reader = PromptReader.of(interpreter, fields, remark, continues_text)
             for item in map(_as_row, itertools.chain(sample, items)):
                 prompt = reader.prompt(item.fields) if isinstance(item, Row) else RowError(item.reason)
+                if isinstance(prompt, Conversation) and prompt.images:
+                    prompt = replace(prompt, find_image=ImageFinder(given.sources[number], given.settings.fetch_images))
                 is_unclear = isinstance(prompt, PlainText) and not (continues_text or "text" in interpreter.named.parts)
                 yield item, RowError(UNCLEAR_PROMPT) if is_unclear else prompt
 

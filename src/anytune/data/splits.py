@@ -14,10 +14,10 @@ from anytune.data.chat.choice import set_end_token, set_template
 from anytune.data.chat.named import without_default_system
 from anytune.data.classes import Classes, find_classes
 from anytune.data.conversations import Conversation, RowError
-from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
-from anytune.data.encoder import Encoder, Entry
+from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out, image_load
+from anytune.data.encoder import Encoder, Entry, ImageModel
 from anytune.data.entries import USUAL_LENGTH, DataSettings, EntryStream
-from anytune.data.examples import IGNORED, Example, Units, lengths_of
+from anytune.data.examples import Example, Units, lengths_of
 from anytune.data.mixing import by_part, find_parts, weighted
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, ReadOptions, Row, Source, normalised
@@ -27,6 +27,7 @@ from anytune.data.shapes.values import normalise_keys
 from anytune.data.store import StoredExamples
 from anytune.data.tools import tool_definitions
 from anytune.errors import InputError
+from anytune.images.spans import ImageLoad
 from anytune.model_types import ModelConfig, Tokenizer
 from anytune.progress import RowProgress
 from anytune.recipe.functions import FunctionEntry
@@ -55,14 +56,16 @@ def max_length_for(recipe: Recipe, source: ModelLimits) -> int:
     return recipe.max_length or min(USUAL_LENGTH, source.context_length or USUAL_LENGTH)
 
 
-def encoder_for(recipe: Recipe, tokenizer: Tokenizer, now: datetime | None = None, is_resumed: bool = False) -> Encoder:
+def encoder_for(
+    recipe: Recipe, tokenizer: Tokenizer, model: ImageModel, now: datetime | None = None, is_resumed: bool = False
+) -> Encoder:
     """Gives the tokenizer the recipe's template and any tokens that the template needs, and wraps it."""
     if recipe.system == "":
         # An exported template gives its system prompt to chats that have none, and the recipe asks for none.
         without_default_system(tokenizer)
     template = set_template(tokenizer, recipe.chat_template, recipe.template_args, were_trained=is_resumed)
     set_end_token(tokenizer, recipe.eos_token)
-    return Encoder(tokenizer, template, now)
+    return Encoder(tokenizer, template, now, model)
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class DataInput:
             max_rows=None if held_out else recipe.max_rows,
             skip_bad_rows=recipe.skip_bad_rows,
             encoding=recipe.encoding,
+            fetch_images=recipe.fetch_images,
             long_text=recipe.long_text,
             blank_answers=recipe.blank_answers,
             alpaca_preamble=recipe.alpaca_preamble,
@@ -142,8 +146,7 @@ class DataInput:
                 taught = "" if self.settings.prompts == "always" else row.taught
                 extras = {"task": row.task, "expected": taught or (row.task and row.task["answer"])}
                 with suppress(RowError):
-                    ids = encoder.prompt_ids(row.item, set())
-                    prompts.append(Example(str(row.origin), ids, [IGNORED] * len(ids), extras=extras))
+                    prompts.append(encoder.prompt(row.item, set(), str(row.origin)).with_extras(**extras))
         return [prompt for prompt in prompts if len(prompt) < self.settings.longest_allowed]
 
 
@@ -159,7 +162,7 @@ def _check_fits_model(dataset: Dataset, source: ModelLimits, tokenizer: Tokenize
     # The embedding can grow to take added tokens. Any other token beyond it means that the tokenizer is wrong.
     if unknown := set(range(vocabulary, len(tokenizer))) - set(tokenizer.added_tokens_decoder):
         for example in examples:
-            if found := unknown.intersection(example.input_ids):
+            if found := unknown.intersection(example.text_ids()):
                 raise InputError(
                     f"{example.origin}: token {tokenizer.convert_ids_to_tokens(max(found))!r} has id {max(found)}, "
                     f"but the model has only {vocabulary:,} embeddings. Use the tokenizer that belongs to the model."
@@ -167,7 +170,7 @@ def _check_fits_model(dataset: Dataset, source: ModelLimits, tokenizer: Tokenize
 
 
 def _refuse_placeholders(dataset: Dataset, source: ModelLimits, tokenizer: Tokenizer) -> None:
-    """Refuses rows with a token that stands for an image, a video or a sound.
+    """Refuses rows with a token that stands for an image, a video or a sound that they do not have.
 
     The templates of Gemma 3 and Llama 4 write such a token that their config does not name, so its text is checked too.
     """
@@ -177,10 +180,10 @@ def _refuse_placeholders(dataset: Dataset, source: ModelLimits, tokenizer: Token
         # Gemma's <img> token is an HTML tag.
         words = "im(a)?g|vid|aud" if token in named else "image|video|audio"
         if (token in named or added[token].special) and re.search(words, text := added[token].content, re.IGNORECASE):
-            origin = next(example.origin for example in dataset.examples if token in example.input_ids)
+            origin = next(example.origin for example in dataset.examples if token in example.text_ids())
             raise InputError(
-                f"{origin}: {text!r} holds the place of an image, a video or a sound, and anytune trains on text "
-                "alone. Leave such rows out."
+                f"{origin}: {text!r} holds the place of an image, a video or a sound, which the row does not "
+                "have. Leave such rows out."
             )
 
 
@@ -222,6 +225,8 @@ class Splits:
     held_out_by_source: Mapping[str, Sequence[Example]] = field(default_factory=dict)
     # Reads the held-out rows again, as prompts for the model to complete.
     held_out_prompts: Callable[[], Sequence[Example]] = tuple
+    # The sizes of the training and held-out rows' images; None if they have none.
+    images: ImageLoad | None = None
 
     @property
     def has_prompts(self) -> bool:
@@ -321,6 +326,7 @@ def read_splits(
         context=data.settings.context,
         task_columns=frozenset().union(*(dataset.task_columns for dataset in datasets)),
         classes=classes,
+        images=image_load(training, held_out),
         held_out_by_source={name: rows for name, rows in by_source.items() if rows and len(by_source) > 1},
         held_out_prompts=functools.partial(inputs[-1].as_prompts, datasets[-1], held_out.good(), encoder)
         if held_out

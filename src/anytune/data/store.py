@@ -1,7 +1,8 @@
 """Tokenised rows in one memory-mapped file, and the cache that keeps such files between runs.
 
 A store holds the tokens, an index with a record for each example or omitted row, notes in JSON, and a trailer. Its name
-in the cache is a hash of everything that the tokens depend on.
+in the cache is a hash of everything that the tokens depend on. Images that have no file of their own lie among the
+tokens, each once.
 """
 
 import functools
@@ -28,6 +29,9 @@ from anytune.data.examples import IGNORED, CountedExamples, Counts, Example, Tas
 from anytune.data.readers.rows import Origin
 from anytune.errors import InputError
 from anytune.hardware.host import cache_folder
+from anytune.images import files
+from anytune.images.files import EncodedImage
+from anytune.images.spans import ImageSpan, Spans, cut_outside, images_digest, spans_before
 from anytune.notices import notify
 
 # A token's highest bit says whether it is trained.
@@ -59,6 +63,12 @@ _FIELDS = {
     "task": "I",
     # The index of the entry of `data` that the row comes from.
     "part": "I",
+    # The bytes of the JSON of its images' spans, which follows any task, and those images' `images_digest`.
+    "images": "I",
+    "images_digest": "Q",
+    # The patches of all its images, and of its largest.
+    "patches": "Q",
+    "most_patches": "Q",
 }
 _RECORD = struct.Struct("<" + "".join(_FIELDS.values()))
 _INDEX = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
@@ -110,6 +120,12 @@ def has_labels(tokens: NDArray[np.uint32]) -> bool:
     return bool(tokens[1:].max(initial=0) >= _TRAINED)
 
 
+def _as_words(value: Any) -> bytes:
+    """A value as JSON that fills whole tokens' places. None takes none."""
+    text = b"" if value is None else json.dumps(value).encode("ascii")
+    return text + b" " * (-len(text) % 4)
+
+
 class StoreWriter:
     def __init__(self, file: IO[bytes], scratch: IO[bytes]) -> None:
         """The index is collected in `scratch`, and copied into `file` after the tokens."""
@@ -117,6 +133,8 @@ class StoreWriter:
         self._tokens = 0
         self._places: dict[str, int] = {}
         self._reasons = {"": 0}
+        # By an image's digest, the range of bytes at which it is stored.
+        self._embedded: dict[str, tuple[int, int]] = {}
         # The "part" of the examples that are kept from now on.
         self.part = 0
 
@@ -129,16 +147,35 @@ class StoreWriter:
         starts_row: bool,
         is_preferred: bool | None = None,
         task: Task | None = None,
+        images: Spans = (),
     ) -> None:
-        """Adds an example. `starts_row` is true for the first example that a row gives."""
-        is_trained, text = tokens[1:] >= _TRAINED, b"" if task is None else json.dumps(task).encode("ascii")
-        content = tokens.tobytes() + (text := text + b" " * (-len(text) % 4))
+        """Adds an example. `starts_row` is true for the first example that a row gives.
+
+        If `tokens` end inside an image, the example ends before that image.
+        """
+        tokens = tokens[: cut_outside(images, len(tokens))]
+        images = spans_before(images, len(tokens))
+        spans = _as_words([(span.to_json(), self._location(span.image)) for span in images] or None)
+        is_trained, content = tokens[1:] >= _TRAINED, tokens.tobytes() + (text := _as_words(task))
         first_label = len(tokens) if task else is_trained.argmax() + 1
         # In the order of _FIELDS.
         sizes = self._tokens, len(tokens), full_length, np.count_nonzero(is_trained), first_label
-        digests = xxhash.xxh3_64_intdigest(content, seed=is_preferred is False), *row
+        digests = xxhash.xxh3_64_intdigest(content, seed=is_preferred is False) ^ images_digest(images), *row
         flags = starts_row, -1 if is_preferred is None else is_preferred, len(text), self.part
-        self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, *flags))
+        patches = [span.patches for span in images]
+        of_images = len(spans), images_digest(images), sum(patches), max(patches, default=0)
+        self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, *flags, *of_images))
+        self._write_words(content + spans)
+
+    def _location(self, image: EncodedImage) -> str | tuple[int, int]:
+        """An image's path, or else the range of bytes at which it is now stored."""
+        if not image.path and image.digest not in self._embedded:
+            content = image.read()
+            self._embedded[image.digest] = 4 * self._tokens, 4 * self._tokens + len(content)
+            self._write_words(content + bytes(-len(content) % 4))
+        return image.path or self._embedded[image.digest]
+
+    def _write_words(self, content: bytes) -> None:
         self._write(content)
         self._tokens += len(content) // 4
 
@@ -201,7 +238,21 @@ class Store:
         extras: dict[str, Any] = {} if preferred < 0 else {"preferred": bool(preferred)}
         if size := int(self.index["task"][record]):
             extras["task"] = json.loads(self._map[(end := 4 * (start + length)) : end + size])
-        return Example(str(self.origin(record)), ids.tolist(), labels.tolist(), extras=extras)
+        return Example(
+            str(self.origin(record)), ids.tolist(), labels.tolist(), extras=extras, images=self.spans(record)
+        )
+
+    def spans(self, record: int) -> Spans:
+        if not (size := int(self.index["images"][record])):
+            return ()
+        start, length, task = (int(self.index[name][record]) for name in ("start", "length", "task"))
+        stored = json.loads(self._map[(end := 4 * (start + length) + task) : end + size])
+        return tuple(ImageSpan.from_json(x, {x["image"]: self._image(x["image"], where)}) for x, where in stored)
+
+    def _image(self, digest: str, where: str | list[int]) -> EncodedImage:
+        if isinstance(where, str):
+            return EncodedImage.at(where, digest)
+        return EncodedImage(digest, lambda: self._map[where[0] : where[1]])
 
     def trained_span(self, start: int, first_label: int, label_count: int) -> bytes:
         """As many packed tokens as an example has labels, from its first label on."""
@@ -245,6 +296,9 @@ class StoredExamples(CountedExamples):
         """The examples that the model is to complete."""
         return self.where(self.column("task") > 0)
 
+    def spans(self) -> Iterator[ImageSpan]:
+        return (span for record in self.records[self.column("images") > 0] for span in self.store.spans(record))
+
     def answers(self, most: int) -> Counter[tuple[int, ...]] | None:
         """How many examples have each answer. None if there are over `most`, or an example has several."""
         spans: Counter[bytes] = Counter()
@@ -271,7 +325,7 @@ class StoredExamples(CountedExamples):
         return self.column("row_digest")[self.column("starts_row") > 0]
 
     def fingerprint(self) -> str:
-        """A hash of all tokens and labels, in order. Runs store it to check a resume, so its definition is fixed."""
+        """A hash of all tokens, labels and images, in order. A resume checks it, so its definition is fixed."""
         return hashlib.sha256(self.column("digest").tobytes()).hexdigest()
 
 
@@ -279,21 +333,29 @@ class StoredExamples(CountedExamples):
 def _source_hash() -> str:
     """A hash of this package's source, so that no change to it ever reuses older tokens, even within a release."""
     digest = hashlib.sha256(f"{transformers.__version__} {tokenizers.__version__}".encode())
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
+    for file in sorted(x for package in (__file__, files.__file__) for x in Path(package).parent.rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
-def cached_store(describe: Callable[[], str], write: Callable[[StoreWriter], None]) -> tuple[Store, bool]:
-    """Returns the cached store, or writes it, and whether it was cached. `describe` lists what `write` reads."""
+def cached_store(
+    describe: Callable[[], str], write: Callable[[StoreWriter], None], is_current: Callable[[Store], bool]
+) -> tuple[Store, bool]:
+    """Returns the cached store, or writes it, and whether it was cached.
+
+    `describe` lists what `write` reads. `is_current` checks what only the rows name, such as their images.
+    """
     description, folder = describe(), cache_folder() / "tokens"
     path = folder / (hashlib.sha256(f"{_source_hash()} {description}".encode()).hexdigest()[:32] + _SUFFIX)
     try:
         with path.open("rb") as file:
             store = Store(file)
-        with suppress(OSError):
-            path.touch()
-        return store, True
+        if is_current(store):
+            with suppress(OSError):
+                path.touch()
+            return store, True
+        # Windows cannot replace a file that is mapped.
+        del store
     except _DamagedStoreError:
         notify(f"the cached tokens in '{path}' are damaged, and are made again.")
     except OSError:

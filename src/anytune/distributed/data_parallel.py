@@ -3,7 +3,8 @@
 There is no DDP wrapper, since a step with a shared prefix nests several backward passes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import base64
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from anytune.data.examples import Example, Unit
 from anytune.distributed.world import ConnectedWorld, World
 from anytune.hardware.device import send
+from anytune.images.files import EncodedImage
+from anytune.images.spans import by_digest
 from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import make_master
 from anytune.models.loading.stored import Blockwise, split
@@ -25,13 +28,23 @@ from anytune.planner.parallelism import rows_by_process
 def scatter_units(world: World, shares: Sequence[Sequence[Unit]]) -> Sequence[Unit]:
     """This rank's own among rank 0's shares. A worker passes none."""
     if world.is_rank_0:
-        world.scatter([None, *([[row_to_json(row) for row in unit] for unit in share] for share in shares[1:])])
+        rows = ([[row.to_json() for row in unit] for unit in share] for share in shares[1:])
+        images = (images_to_json(row for unit in share for row in unit) for share in shares[1:])
+        world.scatter([None, *map(list, zip(rows, images, strict=True))])
         return shares[0]
-    return [tuple(Example(**row) for row in unit) for unit in world.scatter(())]
+    units, sent = world.scatter(())
+    found = images_from_json(sent)
+    return [tuple(Example.from_json(row, found) for row in unit) for unit in units]
 
 
-def row_to_json(row: Example) -> dict[str, Any]:
-    return {"origin": row.origin, "input_ids": row.input_ids, "labels": row.labels, "extras": row.extras}
+def images_to_json(rows: Iterable[Any]) -> list[str]:
+    """The files of the `images` of some rows or requests, each once. A worker may be on another machine."""
+    images = by_digest(span for row in rows for span in row.images)
+    return [base64.b64encode(image.read()).decode("ascii") for image in images.values()]
+
+
+def images_from_json(files: Iterable[str]) -> dict[str, EncodedImage]:
+    return {image.digest: image for image in (EncodedImage.of(base64.b64decode(file)) for file in files)}
 
 
 def take_from_rank_0(

@@ -67,6 +67,8 @@ class Assessment:
         dataset = given.read(trained.source, trained.encoder)
         dataset.require_usable()
         trained.check_in_vocabulary(dataset.added_ids)
+        if dataset.has_images:
+            trained.use_tower(caches=True)
         if not (examples := dataset.examples.good()):
             raise InputError("No answer is labelled true, so there is none to measure.")
         given = given.with_settings(feedback=(dataset.feedback,))
@@ -116,7 +118,7 @@ class Assessment:
     def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
         trained = self._trained
         if trained.classes:
-            chosen = trained.choose_labels([x.prompt for x in requests])
+            chosen = trained.choose_labels(requests)
             return enumerate(Completion(label, [], [], True, []) for label, _ in chosen)
         engine = trained.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
         return engine.completions([replace(request, stops=trained.stops) for request in requests])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anytune.data.classes import Classes
-from anytune.data.examples import IGNORED, Example, Unit
+from anytune.data.examples import Example, Unit
 from anytune.inference.scoring import Scorer
 
 # [rows, classes]
@@ -23,15 +23,15 @@ _PRIOR_ROWS = 20
 _BINS = 15
 
 
-def label_scores(scorer: Scorer, classes: Classes | None, prompts: Sequence[Sequence[int]]) -> LabelScores:
+def label_scores(scorer: Scorer, classes: Classes | None, prompts: Sequence[Example]) -> LabelScores:
     """The log-probability of each label's opening after each prompt. Every rank calls this, the workers with none.
 
     A prompt's labels are one unit, so the prefix tree computes the prompt once.
     """
     openings = classes.openings if classes else []
 
-    def unit_of(prompt: Sequence[int]) -> Unit:
-        return tuple(Example("", [*prompt, *x], [*[IGNORED] * len(prompt), *x]) for x in openings)
+    def unit_of(prompt: Example) -> Unit:
+        return tuple(prompt.continued(x, x) for x in openings)
 
     size = max(_TOKENS_AT_A_TIME // max(len(openings) * max(map(len, prompts), default=0), 1), 1)
     scores = np.empty((len(prompts), len(openings)))

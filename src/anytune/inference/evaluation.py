@@ -100,7 +100,7 @@ def exact_match(
         for row, completion in answers:
             question, prediction = questions[row], replies.turn(completion.text).content
             is_match = prediction == question.expected
-            line = {"origin": question.origin, "prompt": question.chat.turns[-1].content, "expected": question.expected}
+            line = {"origin": question.origin, "prompt": question.chat.turns[-1].text, "expected": question.expected}
             lines.add(row, line | {"prediction": prediction, "match": is_match, "finished": completion.finished})
             matches, unfinished = matches + is_match, unfinished + (not completion.finished)
             progress.advance()
@@ -208,7 +208,7 @@ def training_digests(
     text = record.get("identity", {}).get("started")
     started = datetime.fromisoformat(text) if text else None
     # The run's tokenizer already has the template that was trained.
-    encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(TOKENIZER_KEYS)), tokenizer(), started)
+    encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(TOKENIZER_KEYS)), tokenizer(), source, started)
     recipe = recipe.model_copy(update={"eval_data": None})
     for candidate in (recipe, *candidate_recipes(recipe), recipe.model_copy(update={"data": evaluated.data})):
         data = candidate.data

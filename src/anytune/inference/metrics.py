@@ -65,7 +65,7 @@ class TaskMetrics:
             self._rewards.try_functions(self._prompts[0], encoder())
         # On rank 0, a classifier's latest choices, and the rows that they were made for.
         self.classified: Classified | None = None
-        self._asked: list[tuple[str, list[int]]] = []
+        self._asked: list[Example] = []
         # Every evaluation would repeat a note.
         self._note = functools.cache(notify)
 
@@ -100,18 +100,18 @@ class TaskMetrics:
             label_scores(evaluator, None, [])
             return {}, []
         room = (self._splits.context or math.inf) - classes.longest_opening
-        rows = ((x.origin, *prompt_and_label(x, self._encoder())) for x in self._splits.held_out)
-        asked = [row for row in rows if len(row[1]) <= room]
-        if unknown := [row for row in asked if row[2] not in classes.labels]:
-            rows_of = f"{count(len(unknown), 'row')}, such as {unknown[0][2]!r} in {unknown[0][0]}"
+        rows = (prompt_and_label(x, self._encoder()) for x in self._splits.held_out)
+        asked = [(prompt, label) for prompt, label in rows if len(prompt) <= room]
+        if unknown := [f"{label!r} in {prompt.origin}" for prompt, label in asked if label not in classes.labels]:
+            rows_of = f"{count(len(unknown), 'row')}, such as {unknown[0]}"
             self._note(f"the model has not been trained on the label of {rows_of}. Each counts as a mistake.")
-        scores = label_scores(evaluator, classes, [ids for _, ids, _ in asked])
+        scores = label_scores(evaluator, classes, [prompt for prompt, _ in asked])
         if not (asked and np.isfinite(scores).all()):
             self.classified = None
             return dict.fromkeys(BUILT_IN_METRICS, math.nan), []
-        self._asked = [(origin, ids) for origin, ids, _ in asked]
-        self.classified = found = Classified.of(classes, scores, [label for *_, label in asked])
-        chosen = {origin: label for (origin, _), label in zip(self._asked, found.predicted, strict=True)}
+        self._asked = [prompt for prompt, _ in asked]
+        self.classified = found = Classified.of(classes, scores, [label for _, label in asked])
+        chosen = {prompt.origin: label for prompt, label in zip(self._asked, found.predicted, strict=True)}
         return found.figures(), [_as_rollout(x, chosen[x.origin], classes) for x in self._prompts if x.origin in chosen]
 
     def findings(self) -> dict[str, Any]:
@@ -122,8 +122,8 @@ class TaskMetrics:
         wrong = sorted(np.flatnonzero(~found.are_right).tolist(), key=lambda index: -sure[index])[:_MISTAKES_KEPT]
         mistakes = [
             {
-                "origin": self._asked[index][0],
-                "prompt": markup.question(self._asked[index][1]),
+                "origin": self._asked[index].origin,
+                "prompt": markup.question(self._asked[index]),
                 "expected": found.expected[index],
                 "predicted": found.predicted[index],
                 "confidence": round(float(sure[index]), 4),

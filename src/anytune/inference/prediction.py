@@ -28,6 +28,7 @@ from anytune.data.readers.sources import portable
 from anytune.data.shapes.asking import Prompt
 from anytune.data.writers import CellTooLongError, Table, check_writable, writing_rows
 from anytune.errors import InputError, TrainingError
+from anytune.images.spans import prefix_keys
 from anytune.inference.completion import Completion
 from anytune.inference.engine.rows import Request
 from anytune.inference.evaluation import data_files
@@ -60,7 +61,9 @@ class Predictor:
         self.columns = {"prediction": str} | ({"confidence": float} if self._classes or trained.recipe.classify else {})
         self.table, self._longest, self.unreadable = Table(generated=["prediction"]), 0, 0
         # What the answers depend on. A run that goes on from an interrupted one must have the same.
-        self._digest = xxhash.xxh3_128(ascii((asking, self.columns, self._classes, trained.digest())).encode())
+        self._digest = xxhash.xxh3_128(
+            ascii((asking, self.columns, self._classes, trained.digest(), trained.recipe.processor_args)).encode()
+        )
         self._check_rows()
 
     @property
@@ -80,7 +83,7 @@ class Predictor:
                     self.unreadable += 1
                     continue
                 self.table.add(row.origin, row.fields)
-                self._digest.update(repr(request and request.prompt).encode())
+                self._digest.update(repr(request and prefix_keys(request.prompt, request.images)).encode())
                 if request is None:
                     skipped, unasked = skipped + 1, unasked or [row.origin]
                 else:
@@ -144,8 +147,7 @@ class Predictor:
     def _chosen(self, rows: Iterator[tuple[Row, Prompt]]) -> Iterator[tuple[Mapping[str, Any], Answer]]:
         while some := list(itertools.islice(rows, ROWS_AT_A_TIME)):
             requests = [self._request(row, prompt, set()) for row, prompt in some]
-            prompts = [request.prompt for request in requests if request]
-            chosen = iter(self._trained.choose_labels(prompts) if prompts else ())
+            chosen = iter(self._trained.choose_labels(list(filter(None, requests))) if any(requests) else ())
             for (row, _), request in zip(some, requests, strict=True):
                 label, confidence = next(chosen) if request else (None, None)
                 yield row.fields, ({"prediction": label, "confidence": confidence and round(confidence, 6)}, False)

@@ -21,6 +21,7 @@ from anytune.data.store import StoredExamples
 from anytune.errors import first_line
 from anytune.hardware.device import Device, describe
 from anytune.hardware.memory import free_memory_on, peak_bytes
+from anytune.images.spans import cut_outside
 from anytune.inference.completion import Completion
 from anytune.inference.engine.own_runner import common_prefix
 from anytune.inference.engine.rows import Request, Stops
@@ -42,8 +43,7 @@ _CHARACTERS_SHOWN = 1200
 
 @dataclass(frozen=True)
 class _Case:
-    origin: str
-    ids: list[int]
+    prompt: Example
     expected: list[int]
     is_chat: bool
     # Whether `expected` is only the final answer, which says nothing of a completion's length.
@@ -56,8 +56,9 @@ class _Case:
 
     def request(self, context: float, stops: Stops) -> Request:
         """Stops at the end of the context. A prompt that is already beyond it, as dynamic RoPE allows, does not."""
-        left = context - len(self.ids)
-        return Request(self.ids, int(min(self.max_new_tokens, left)) if left > 0 else self.max_new_tokens, stops)
+        left = context - len(self.prompt)
+        most = int(min(self.max_new_tokens, left)) if left > 0 else self.max_new_tokens
+        return Request(self.prompt.input_ids, most, stops, images=self.prompt.images)
 
 
 def seconds_allowed(seconds_trained: float) -> float:
@@ -88,7 +89,7 @@ def generate_samples(
         cases = _choose(held_out or training or splits.training, count, markup)
         model, free = network.model.eval(), limit_bytes - _used_bytes(network)
         max_tokens = max(tokens_that_fit(model, network.packing == "flat", free), _LEAST_CACHE_TOKENS)
-        if too_long := [case for case in cases if len(case.ids) + case.max_new_tokens > max_tokens]:
+        if too_long := [case for case in cases if len(case.prompt) + case.max_new_tokens > max_tokens]:
             notify(
                 f"{len(too_long)} of {len(cases)} sample prompts are too long for the free memory, and are left out."
             )
@@ -141,32 +142,34 @@ class ChatMarkup:
         ids, labels, mark = example.input_ids, example.labels, self._before_answer
         if example.task:
             expected = self.replies.tokenizer.encode(example.task["answer"] or "", add_special_tokens=False)
-            return _Case(example.origin, ids, expected, is_chat=True, is_task=True)
+            return _Case(example, expected, is_chat=True, is_task=True)
         start = example.first_label
         if start == 1:
             # Every token is trained, so only the template can tell where an answer starts.
             ends = (end for end in range(len(mark), len(ids)) if mark and ids[end - len(mark) : end] == mark)
             if not (start := next(ends, 0)):
-                start = min(max(len(ids) // 2, 1), _OPENING_TOKENS)
-                return _Case(example.origin, ids[:start], ids[start : start + _OPENING_TOKENS], is_chat=False)
+                start = max(cut_outside(example.images, min(len(ids) // 2, _OPENING_TOKENS)), 1)
+                return _Case(example.prompt(start), ids[start : start + _OPENING_TOKENS], is_chat=False)
         stops = (i + 1 for i in range(start, len(ids)) if ids[i] in self.replies.stop_ids)
         untrained = (i for i in range(start, len(ids)) if labels[i] == IGNORED)
         end = min(next(stops, len(ids)), next(untrained, len(ids)))
-        return _Case(example.origin, ids[:start], ids[start:end], is_chat=True)
+        return _Case(example.prompt(start), ids[start:end], is_chat=True)
 
-    def question(self, ids: Sequence[int]) -> str:
-        """The last question of a chat's prompt."""
-        prompt = self.replies.decoded(ids)
+    def question(self, asked: Example) -> str:
+        """The text of the last question in a chat's prompt."""
+        prompt = self.replies.decoded(asked.text_ids())
         if self._before_question:
             prompt = prompt.removesuffix(self._after_question).rpartition(self._before_question)[2]
         return self._shown(prompt)
 
     def sample(self, case: _Case, held_out: bool) -> dict[str, Any]:
         return {
-            "origin": case.origin,
+            "origin": case.prompt.origin,
             "held_out": held_out,
             "kind": "answer" if case.is_chat else "continuation",
-            "prompt": self.question(case.ids) if case.is_chat else self._shown(self.replies.decoded(case.ids)),
+            "prompt": self.question(case.prompt)
+            if case.is_chat
+            else self._shown(self.replies.decoded(case.prompt.text_ids())),
             "expected": self._shown(self.replies.decoded(case.expected)),
             "before": None,
             "after": None,
@@ -189,10 +192,10 @@ def _choose(rows: Sequence[Example], count: int, markup: ChatMarkup) -> list[_Ca
     preferred = np.linspace(0, len(order) // 2, count + 2)[1:-1].astype(int)
     # Further rows take the place of duplicates.
     spare = np.linspace(0, len(order) - 1, 8 * count).astype(int)
-    cases: dict[tuple[int, ...], _Case] = {}
+    cases: dict[int, _Case] = {}
     for place in dict.fromkeys([*preferred.tolist(), *spare.tolist()]):
         case = markup.case(rows[order[place]])
-        cases.setdefault(tuple(case.ids), case)
+        cases.setdefault(case.prompt.digest, case)
         if len(cases) == count:
             break
     return list(cases.values())

@@ -18,12 +18,14 @@ from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.examples import Example, lengths_of
 from anytune.data.readers.file_names import HELD_OUT
 from anytune.data.splits import DataInput, encoder_for, max_length_for
+from anytune.data.store import StoredExamples
 from anytune.distributed.world import World
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
+from anytune.images.spans import ImageLoad
 from anytune.inference.classifier import confidences, label_scores
 from anytune.inference.engine.rows import Request, Stops
 from anytune.inference.engine.scheduler import Engine, stops_of
@@ -40,6 +42,7 @@ from anytune.models.loading.source import find_model, quiet_transformers
 from anytune.models.loading.storage import Storage, choose_storage
 from anytune.models.network import Network, prepare_network
 from anytune.models.own_layers import vocabulary_sizes
+from anytune.models.vision import cache_features
 from anytune.notices import notify, notify_once
 from anytune.ops.precision import precision_for
 from anytune.planner.search import Planner, with_tables_placed
@@ -105,20 +108,33 @@ class TrainedModel:
         else:
             self.precision = precision_for(self.device, recipe.precision, reference=recipe.kernels == "reference")
         source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
-        self.source = with_rope_scaling(source, recipe.rope_scaling or None)
+        self.source = with_rope_scaling(
+            replace(source, processor_args=recipe.processor_args), recipe.rope_scaling or None
+        )
+        self._cache_bytes = 0
         # Whether the base differs from the one that the adapter was trained on; None if that is unknown.
         self.base_is_other = None
         if self.adapter is not None:
+            self.source = self.source.seeing() if self.adapter.changes_tower(self.source.meta_model()) else self.source
             self.adapter = self.adapter.fitted_to(self.source.meta_model(), name)
             is_named = not self.overrides.keys().isdisjoint({"model", "revision"})
             advice = "Give the original with --model, or name this one there to use it anyway"
             is_other = check_base_is_same(self.folder, self.source, is_named or found.has_own_base, advice)
             self.base_is_other = None if found.has_own_base and not is_named else is_other
-        self.encoder = encoder_for(recipe, self.own_tokenizer())
+        self.encoder = encoder_for(recipe, self.own_tokenizer(), self.source)
         self._longest_row = max_length_for(recipe, self.source)
         compute, int16 = self.precision.compute, self.precision.int16
         self.storage = Storage.of(self.source, self.device.torch_device, compute, recipe.quantize, int16)
         self._network: Network | None = None
+
+    def use_tower(self, caches: bool = False) -> None:
+        """Have the vision tower load with the model. With `caches`, its features are kept on disk."""
+        if not self.source.sees:
+            if self._network is not None:
+                raise InputError(f"'{self.name}' has been loaded without its vision tower, and cannot be given images.")
+            self.source = self.source.seeing()
+        if caches:
+            self._cache_bytes = self.recipe.feature_cache_bytes
 
     def own_tokenizer(self) -> Tokenizer:
         return self.source.tokenizer(self.home if self.adapter is not None or self.is_full_run else None)
@@ -160,6 +176,7 @@ class TrainedModel:
             if self.adapter is not None:
                 self.adapter.check_base(model, self.name)
                 attach(model, self.adapter.lora)
+            cache_features(model, self._cache_bytes)
             self._network = prepare_network(model.eval())
         return self._network
 
@@ -199,7 +216,9 @@ class TrainedModel:
     def base_key(self) -> tuple[str, ...]:
         """Equal for two models whose `load_base` gives the same. It starts with the base's name and commit."""
         source, storage = self.source, replace(self.storage, tables_in_host=False)
-        return tuple(map(repr, (source.name, source.commit, source.rope_scaling, storage)))
+        return tuple(
+            map(repr, (source.name, source.commit, source.rope_scaling, storage, source.sees, source.processor_args))
+        )
 
     def digest(self) -> str:
         """A hash of the weights: the base's and the adapter's."""
@@ -233,7 +252,13 @@ class TrainedModel:
 
     def _sizing(self, lora: Lora, rows: Sequence[Example], batch_size: int) -> Sizing:
         free_memory, longest = free_memory_on(self.device, None), int(lengths_of(rows).max())
-        return Sizing(self.source.meta_model(), self.storage, self.device, free_memory, lora, rows, batch_size, longest)
+        sizing = Sizing(
+            self.source.meta_model(), self.storage, self.device, free_memory, lora, rows, batch_size, longest
+        )
+        spans = rows.spans() if isinstance(rows, StoredExamples) else (span for row in rows for span in row.images)
+        return (
+            replace(sizing, images=ImageLoad(most)) if (most := max((x.patches for x in spans), default=0)) else sizing
+        )
 
     @property
     def _lora(self) -> Lora:
@@ -279,11 +304,12 @@ class TrainedModel:
             self.check_in_vocabulary([token for tokens in classes.labels.values() for token in tokens])
         return classes
 
-    def choose_labels(self, prompts: Sequence[Sequence[int]]) -> list[tuple[str, float]]:
-        """A classifier's label for each prompt, with its confidence."""
+    def choose_labels(self, requests: Sequence[Request]) -> list[tuple[str, float]]:
+        """A classifier's label for each request's prompt, with its confidence."""
         classes = self.classes
         assert classes is not None
-        rows = [Example("", ids := [*x, *[0] * classes.longest_opening], ids) for x in prompts]
+        prompts, longest = [Example.of_prompt("", x.prompt, x.images) for x in requests], [0] * classes.longest_opening
+        rows = [prompt.continued(longest, longest) for prompt in prompts]
         scores = label_scores(Evaluator(self.workspace(rows), World()), classes, prompts)
         if not np.isfinite(scores).all():
             raise TrainingError(f"The logits of '{self.name}' are not finite. Its weights may have diverged.")
@@ -309,16 +335,22 @@ class TrainedModel:
         With `classes`, the prompt must leave room to tell all labels apart.
         """
         try:
-            ids = self.encoder.prompt_ids(prompt, remarks) if isinstance(prompt, Conversation) else prompt
+            asked = (
+                self.encoder.prompt(prompt, remarks)
+                if isinstance(prompt, Conversation)
+                else Example.of_prompt("", prompt)
+            )
         except RowError as error:
             raise InputError(f"{origin}: {error}.") from error
-        if not ids:
+        if not (ids := asked.input_ids):
             raise InputError(f"{origin}: the prompt has no tokens.")
-        self.check_in_vocabulary(ids)
+        self.check_in_vocabulary(asked.text_ids())
+        if asked.images:
+            self.use_tower()
         context = self.source.context_length or len(ids) + max_new_tokens
         if self.source.context_length and len(ids) + (classes.longest_opening if classes else 1) > context:
             raise ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
-        return Request(ids, min(max_new_tokens, context - len(ids)))
+        return Request(ids, min(max_new_tokens, context - len(ids)), images=asked.images)
 
     def answer(
         self, chat: Conversation, max_new_tokens: int, sampling: Sampling, on_text: Callable[[str], None]

@@ -18,6 +18,7 @@ from anytune.models.rotary import rotary_of
 from anytune.nn.instances import class_name, package_of
 from anytune.nn.sharders import unwrapped
 from anytune.ops.attend.choice import Need
+from anytune.ops.attend.plain import BothWays
 from anytune.ops.delta_rule import DeltaHeads
 from anytune.ops.inventory import LayerShape
 
@@ -83,6 +84,8 @@ class Family:
     layer_scale: str | None = None
     # The decoder's argument for an extra input that layers read: each token's per-layer embedding, or its id.
     side_input: Literal["per_layer_inputs", "ple_input_ids"] | None = None
+    # The layers in which an image's tokens see its later ones. Gemma 4's config has to ask for that.
+    images_both_ways: Literal["none", "all", "windowed if asked", "all if asked"] = "none"
 
     def mixer(self, layer: DecoderLayer) -> BlockNames:
         """The names of this layer's token mixer: attention, or the recurrent block."""
@@ -95,6 +98,13 @@ class Family:
 
     def has_windows(self, config: ModelConfig) -> bool:
         return any(self.window(config, layer) is not None for layer in range(config.num_hidden_layers))
+
+    def both_ways(self, config: ModelConfig, window: int | None) -> BothWays:
+        """How an image's tokens see each other in a layer with this window."""
+        is_asked = getattr(config, "use_bidirectional_attention", None) == "vision"
+        if self.images_both_ways == "all" or (self.images_both_ways == "windowed if asked" and is_asked and window):
+            return "within the window"
+        return "beyond the window" if self.images_both_ways == "all if asked" and is_asked else ""
 
     def cap(self, config: ModelConfig) -> float | None:
         """The soft cap on attention scores, if any."""
@@ -146,10 +156,14 @@ _FAMILIES = {
     "qwen3_moe.modeling_qwen3_moe.Qwen3MoeModel": Family(windows="all", head_norms=_QK),
     "qwen2.modeling_qwen2.Qwen2Model": _MIXED_WINDOWS,
     "qwen3.modeling_qwen3.Qwen3Model": replace(_MIXED_WINDOWS, head_norms=_QK),
+    "qwen2_vl.modeling_qwen2_vl.Qwen2VLTextModel": _MIXED_WINDOWS,
+    "qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VLTextModel": _MIXED_WINDOWS,
+    "qwen3_vl.modeling_qwen3_vl.Qwen3VLTextModel": Family(head_norms=_QK),
+    "qwen3_vl_moe.modeling_qwen3_vl_moe.Qwen3VLMoeTextModel": Family(head_norms=_QK),
     "smollm3.modeling_smollm3.SmolLM3Model": _MIXED_WINDOWS,
     "gemma.modeling_gemma.GemmaModel": _GEMMA,
     "gemma2.modeling_gemma2.Gemma2Model": replace(_SANDWICH, caps_scores=True),
-    "gemma3.modeling_gemma3.Gemma3TextModel": replace(_SANDWICH, head_norms=_QK),
+    "gemma3.modeling_gemma3.Gemma3TextModel": replace(_SANDWICH, head_norms=_QK, images_both_ways="all"),
     "granite.modeling_granite.GraniteModel": Family(has_multipliers=True, transforms_logits=True),
     "phi3.modeling_phi3.Phi3Model": Family(
         attention=replace(_ATTENTION, inputs=("qkv_proj",), dropout="resid_attn_dropout"),
@@ -158,8 +172,10 @@ _FAMILIES = {
         windows="all",
     ),
     "gpt_oss.modeling_gpt_oss.GptOssModel": replace(_MIXED_WINDOWS, has_sinks=True),
-    "gemma4.modeling_gemma4.Gemma4TextModel": replace(_GEMMA4, side_input="per_layer_inputs"),
-    "gemma4_unified.modeling_gemma4_unified.Gemma4UnifiedTextModel": _GEMMA4,
+    "gemma4.modeling_gemma4.Gemma4TextModel": replace(
+        _GEMMA4, side_input="per_layer_inputs", images_both_ways="windowed if asked"
+    ),
+    "gemma4_unified.modeling_gemma4_unified.Gemma4UnifiedTextModel": replace(_GEMMA4, images_both_ways="all if asked"),
     "qwen3_5.modeling_qwen3_5.Qwen3_5TextModel": _QWEN3_5,
     "qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5MoeTextModel": _QWEN3_5,
     "qwen3_next.modeling_qwen3_next.Qwen3NextModel": replace(

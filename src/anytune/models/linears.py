@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from anytune.model_types import CausalLM, TextDecoder
 from anytune.models.experts import adopt_experts, routers
+from anytune.models.towers import vision_towers
 from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
 from anytune.nn.embedding import TokenAdapter
 from anytune.nn.experts import FastExperts
@@ -82,6 +83,14 @@ def decoder_linears(model: CausalLM) -> dict[str, nn.Module]:
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()} - routers(model)
     inside -= _listed_layers(model.get_decoder(), _READ_NOT_CALLED)
     return {name: module for name, module in find_linears(model).items() if module in inside}
+
+
+def tower_linears(model: CausalLM) -> dict[str, nn.Module]:
+    """The linear layers of the vision tower and its projector by name, without SigLIP's head, which nothing reads."""
+    found = {
+        f"{path}.{name}": x for path, tower in vision_towers(model).items() for name, x in find_linears(tower).items()
+    }
+    return {name: module for name, module in found.items() if ".head." not in name}
 
 
 def adopt(root: nn.Module, compute: Compute) -> None:

@@ -15,6 +15,7 @@ from anytune.models.families import is_recurrent, known_family, why_not_fused
 from anytune.models.fused.decoder import fuse, notes_on_layers
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
+from anytune.models.vision import features_of, vision_of
 from anytune.nn.blocks import PrefixKVCache
 from anytune.nn.instances import running_device
 from anytune.nn.linear import AdaptableLinear
@@ -130,7 +131,8 @@ class Network:
     ) -> Tensor:
         """The final hidden states of the positions that predict a label; their logits if the head is not fused."""
         if self.packing == "flat":
-            return self.model.get_decoder()(flat_batch=batch, recompute=recompute, prefix_cache=prefix_cache)
+            decoder, features = self.model.get_decoder(), features_of(self.model, batch.layout.images)
+            return decoder(flat_batch=batch, features=features, recompute=recompute, prefix_cache=prefix_cache)
         if recompute is not None and recompute.layers:
             own_layers.recompute_layers(self.model)
         read = own_layers.label_logits if self.logit_transform is None else own_layers.label_hidden_states
@@ -171,6 +173,9 @@ def prepare_network(model: CausalLM) -> Network:
     transform, head_reason = (LogitTransform(), "") if is_plain else own_layers.probe_head(model)
     if not layers_reason:
         layers_reason = "flat batches need the fused head" if transform is None else fuse(decoder)
+    if not layers_reason and (vision := vision_of(model)) and known_family(decoder).images_both_ways != "none":
+        failure = own_layers.why_self_test_fails(own_layers.images_attend_as_described, model)
+        layers_reason = vision.why_not_fused = failure and f"the fused blocks are off for images: {failure}"
     if not layers_reason:
         notes = notes_on_layers(decoder, describe(running_device(decoder.embed_tokens)), matmul_dtype(decoder))
         return Network(model, "flat", transform, notes, "", "")

@@ -1,6 +1,7 @@
 """Runs any causal LM through its own layers, and probes what is safe to do around them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor, nn
 
 from anytune.hardware.device import describe
 from anytune.hardware.self_tests import agree, attempt
+from anytune.images.files import EncodedImage
+from anytune.images.spans import ImageSpan
 from anytune.internals import attention_implementation
 from anytune.model_types import CausalLM, TextDecoder
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length
-from anytune.nn.instances import running_device
+from anytune.models.vision import TOKEN_TYPES, known_vision, vision_of
+from anytune.nn.instances import parameter_names, running_device
 from anytune.nn.linear import FastLinear
 from anytune.nn.recompute import replay_dropout
 from anytune.ops.layout import FlatBatch, Layout, rounded_size
@@ -36,6 +40,9 @@ def padded_inputs(model: CausalLM, batch: FlatBatch, rounds: bool = False) -> tu
     if model.config.model_type == "molmo2":
         # In training, Molmo 2 insists on being told which tokens are an image's.
         arguments["mm_token_type_ids"] = torch.zeros_like(input_ids)
+    if layout.images is not None:
+        (spans,) = layout.images.spans
+        arguments |= known_vision(model).own_arguments(input_ids, spans)
     rows = torch.bucketize(batch.label_positions, layout.bounds[1:].long(), right=True)
     return arguments, rows * width + layout.positions[batch.label_positions]
 
@@ -47,8 +54,9 @@ def single_rows(batch: FlatBatch) -> list[FlatBatch]:
         return [batch]
     counts = torch.searchsorted(batch.label_positions, layout.bounds.long()).diff().tolist()
     positions = layout.positions[batch.label_positions].split(counts)
-    rows = zip(batch.input_ids.split(list(layout.lengths)), positions, batch.labels.split(counts), strict=True)
-    return [FlatBatch(ids, Layout.of([len(ids)], ids.device), places, labels) for ids, places, labels in rows]
+    images = layout.images.spans if layout.images else [()] * len(counts)
+    rows = zip(batch.input_ids.split(list(layout.lengths)), images, positions, batch.labels.split(counts), strict=True)
+    return [FlatBatch(ids, Layout.of([len(ids)], ids.device, images=[spans]), *rest) for ids, spans, *rest in rows]
 
 
 def label_logits(model: CausalLM, batch: FlatBatch, rounds: bool = False) -> Tensor:
@@ -144,8 +152,22 @@ def _padding_isolates_rows(model: CausalLM) -> bool:
     return agree([beside], [alone], matmul_dtype(model.get_decoder()))
 
 
+@torch.no_grad()
+def images_attend_as_described(model: CausalLM) -> bool:
+    """Whether an image's tokens see each other in the fused layers as they do under the model's own masks."""
+    decoder, batch = model.get_decoder(), probe_batch(model, 12)
+    ids, span = batch.input_ids, ImageSpan(EncodedImage.of(b""), 1, 1, 3, 6, ((0, 6),), (), 1)
+    is_image = (batch.layout.positions >= span.start) & (batch.layout.positions < span.end)
+    types = {name: is_image[None].long() for name in TOKEN_TYPES if name in parameter_names(model.base_model)}
+    own = model.base_model(input_ids=ids[None], use_cache=False, **types).last_hidden_state[0]
+    ours = decoder(flat_batch=replace(batch, layout=Layout.of([len(ids)], ids.device, images=[(span,)])))
+    return agree([ours], [own], matmul_dtype(decoder))
+
+
 def why_no_padding(model: CausalLM) -> str:
     """Why the model's own layers must take one row at a time, or "" if they can take a padded batch."""
+    if vision_of(model) is not None:
+        return "its own code is given one row's images at a time"
     if depends_on_length(model.config.get_text_config(decoder=True)):
         return "its RoPE depends on the longest row of a batch"
     failure = why_self_test_fails(_padding_isolates_rows, model)

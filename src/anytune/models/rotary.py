@@ -85,6 +85,10 @@ def angles_of(rotary: Any, rope: str | None, layout: Layout) -> Angles | None:
     """The angles of each token. Where they depend on a row's length, each row gets those that it would have alone."""
     if rope is None:
         return None
+    if layout.images is not None and (axes := layout.images.axes) is not None:
+        # Each family shares a head's pairs out among the three axes in its own way.
+        cos, sin = rotary(axes.new_empty(0, dtype=torch.float32), axes[:, None])
+        return Angles(*(x[0, :, : x.shape[-1] // 2].contiguous() for x in (cos, sin)))
     config, prefix, device = rotary.config, f"{rope}_" if rope else "", layout.positions.device
     kind = rotary.rope_type[rope] if rope else rotary.rope_type
     if kind in ("dynamic", "longrope"):

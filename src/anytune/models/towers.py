@@ -1,4 +1,4 @@
-"""Leaves out the parts of a multimodal model that text never reaches: its vision and audio towers, and projectors.
+"""Leaves out the parts of a multimodal model that a job never reaches: its towers and projectors, or those for audio.
 
 The model keeps its class, and so the module names by which PEFT and vLLM know its decoder.
 """
@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from anytune.errors import InputError
+from anytune.images.families import vision_family
 from anytune.internals import own_children
 from anytune.model_types import CausalLM
 from anytune.nn.instances import extend, package_of
@@ -70,10 +71,35 @@ def _names_outside(text: set[nn.Module], parent: nn.Module, prefix: str) -> Iter
             yield prefix + name
 
 
-def leave_out_towers(model: CausalLM) -> None:
+def _vision_names(model: CausalLM) -> list[str]:
+    family = vision_family(model.config)
+    names = [f"{model.base_model_prefix}.{name}" for name in family.towers] if family else []
+    # Some checkpoints keep the config of a multimodal model for a class that has only its decoder.
+    return names if family and own_children(model.base_model).keys() >= set(family.towers) else []
+
+
+def vision_towers(model: CausalLM) -> dict[str, nn.Module]:
+    """By name, the vision tower and its projector; empty unless the model was built with them."""
+    towers = {name: model.get_submodule(name) for name in _vision_names(model)}
+    return {name: tower for name, tower in towers.items() if not isinstance(tower, _AbsentTower)}
+
+
+def tower_layers(model: CausalLM) -> list[nn.Module]:
+    """The vision tower's transformer layers. Gemma 4's unified models have none, only projections."""
+    modules = (module for tower in vision_towers(model).values() for module in tower.modules())
+    stacks = [x for x in modules if isinstance(x, nn.ModuleList)]
+    return list(max(stacks, key=len, default=()))
+
+
+def in_vision_tower(model: CausalLM, name: str) -> bool:
+    """Whether the module or parameter with this name lies in the vision tower or its projector, left out or not."""
+    return any(f"{name}.".startswith(f"{tower}.") for tower in _vision_names(model))
+
+
+def leave_out_towers(model: CausalLM, keeps_vision: bool = False) -> None:
     """Replace the towers with placeholders. Call this before the weights load."""
     _fix_lookups(model)
-    for name in (names := _tower_names(model)):
+    for name in (names := [x for x in _tower_names(model) if not (keeps_vision and in_vision_tower(model, x))]):
         model.set_submodule(name, _AbsentTower(name, model.get_submodule(name)))
     if names:
         ties = model.all_tied_weights_keys.items()

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anytune.hardware.device import send
+from anytune.images.spans import Spans
 from anytune.nn.blocks import FlatContext
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.cached import cached_attention
+from anytune.ops.image_layout import ImageLayout
 from anytune.ops.layout import Layout, rounded_size
 
 
@@ -32,6 +34,8 @@ class Segment(NamedTuple):
     reach: int
     # The row's place among the recurrent states.
     place: int
+    # All the images of the row.
+    images: Spans = ()
 
     @property
     def tokens(self) -> int:
@@ -72,11 +76,14 @@ class Step:
             self._sent(np.cumsum([0, *lengths], dtype=np.int32)),
             self._sent(np.concatenate([np.arange(x.start, len(x.slots)) for x in self._segments])),
             reaches=tuple(x.reach for x in self._segments),
+            images=ImageLayout.of(
+                [x.images for x in self._segments], [x.start for x in self._segments], lengths, device
+            ),
         )
         self._prefill_tokens, self._prefills = 0, []
         self._histories: dict[int, History] = {}
         for run in _runs(prefill):
-            layout = Layout.of([x.tokens for x in run], device, [x.start for x in run])
+            layout = Layout.of([x.tokens for x in run], device, [x.start for x in run], [x.images for x in run])
             tokens = slice(self._prefill_tokens, self._prefill_tokens + layout.tokens)
             slots = np.concatenate([run[0].slots, *(x.slots[x.start :] for x in run[1:])], dtype=np.int64)
             self._prefills.append(_Prefill(tokens, layout, self._sent(slots)))

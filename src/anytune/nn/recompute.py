@@ -70,6 +70,13 @@ def _with_same_draws(run: Callable[..., R], device: torch.device) -> Callable[..
     return replayable
 
 
+def checkpointed(run: Callable[..., R], x: Tensor, *args: Any, **kwargs: Any) -> R:
+    """`run(x, *args, **kwargs)`, keeping only the arguments."""
+    return checkpoint(
+        _with_same_draws(run, x.device), x, *args, use_reentrant=False, preserve_rng_state=False, **kwargs
+    )
+
+
 @dataclass(frozen=True)
 class _CheckpointWithSameDraws:
     checkpoint: Callable[..., Any]

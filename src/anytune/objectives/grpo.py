@@ -15,10 +15,10 @@ from torch import Tensor
 from anytune.data.encoder import Encoder
 from anytune.data.examples import Example, Unit, labels_in
 from anytune.data.splits import Splits
-from anytune.distributed.data_parallel import row_to_json
 from anytune.distributed.world import World
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.device import send
+from anytune.images.spans import by_digest
 from anytune.inference.passes import LossSums, Scores
 from anytune.inference.rollouts.player import Rollout
 from anytune.inference.rollouts.rewards import Rewards, Scored
@@ -76,7 +76,9 @@ class GRPO(OnPolicy):
             return []
         self.state = {**self.state, "step": step, "batch": batch if step % iterations else None}
         self.step_figures = batch["figures"]
-        return [(Example(**row),) for row in batch["rows"]]
+        # Each step on a batch is given that batch's prompts, and so its images.
+        images = by_digest(span for (prompt,) in units for span in prompt.images)
+        return [(Example.from_json(row, images),) for row in batch["rows"]]
 
     def _new_batch(self, prompts: Sequence[Unit], scorer: Scorer, step: int) -> dict[str, Any]:
         """Samples and rewards. Returns as JSON the rows that the passes need, and the figures of all."""
@@ -106,7 +108,7 @@ class GRPO(OnPolicy):
         self._note(groups, rewards, step, has_signal=any(row.extras["advantage"] for row in rows))
         figures = self._figures_of(scored) | {"flat_groups": fmean(not any(group) for group in by_group)}
         figures |= {"tokens": sum(len(x.prompt) + len(x.ids) for x in rewards), "target_tokens": labels_in(counted)}
-        return {"step": step, "rows": list(map(row_to_json, rows)), "figures": figures}
+        return {"step": step, "rows": [row.to_json() for row in rows], "figures": figures}
 
     def loss(self, scores: Scores) -> LossSums:
         recipe, rows, by_row = self.recipe, [row for (row,) in scores.units], [x for (x,) in scores.logprobs()]

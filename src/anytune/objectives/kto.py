@@ -37,12 +37,11 @@ class KTO(PreferenceObjective):
 
     def _mismatched(self, units: Sequence[Unit]) -> list[Unit]:
         def joined(asking: Example, answering: Example) -> Example:
-            end, start, cut_at = asking.first_label, answering.first_label, self.splits.cut_at
-            ids, labels = (
-                (first[:end] + second[start:])[:cut_at]
-                for first, second in ((asking.input_ids, answering.input_ids), (asking.labels, answering.labels))
-            )
-            return Example(asking.origin, ids, labels)
+            prompt, start, cut_at = asking.prompt(asking.first_label), answering.first_label, self.splits.cut_at
+            # An answer of several turns is taken as far as it is text.
+            end = next((span.start for span in answering.images if span.start >= start), len(answering))
+            end = min(end, start + cut_at - len(prompt)) if cut_at else end
+            return prompt.continued(answering.input_ids[start:end], answering.labels[start:end])
 
         return [tuple(map(joined, unit, units[index - 1])) for index, unit in enumerate(units)]
 

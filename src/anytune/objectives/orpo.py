@@ -22,13 +22,17 @@ _HIGHEST_LOGPROB = -1e-7
 
 class ORPO(PairObjective):
     def prepare(self, units: Sequence[Unit], scorer: Scorer) -> Sequence[Unit]:
-        """Labels every token of the chosen rows, and notes which of them are the answer."""
-        tokens = sum(len(chosen) - 1 for chosen, _ in units)
+        """Labels every token of text in the chosen rows, and notes which of them are the answer."""
+        tokens = sum(len(chosen.text_ids()) - 1 for chosen, _ in units)
 
         def labelled(row: Example) -> Example:
-            answer = [index for index, label in enumerate(row.labels[1:]) if label != IGNORED]
+            labels = list(row.input_ids)
+            for span in row.images:
+                labels[span.start : span.end] = [IGNORED] * span.length
+            own = (label for label, new in zip(row.labels[1:], labels[1:], strict=True) if new != IGNORED)
+            answer = [index for index, label in enumerate(own) if label != IGNORED]
             # The step's loss will be divided by its pairs.
-            return replace(row, labels=row.input_ids).with_extras(answer=answer, weight=len(units) / tokens)
+            return replace(row, labels=labels).with_extras(answer=answer, weight=len(units) / tokens)
 
         return [(labelled(chosen), rejected) for chosen, rejected in units]
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.device import send
+from anytune.images.spans import Spans
 from anytune.kernels.visits import Visibility
+from anytune.ops.image_layout import ImageLayout
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +31,17 @@ class Layout:
     shared: tuple[int, ...] = ()
     # Each row's last position plus one, where a caller chose the positions.
     reaches: tuple[int, ...] = ()
+    images: ImageLayout | None = None
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = ()) -> "Layout":
-        rows = zip(shared or [0] * len(lengths), lengths, strict=True)
-        positions = torch.cat([torch.arange(start, start + length) for start, length in rows])
-        return cls(tuple(lengths), _bounds(lengths), positions, tuple(shared) if any(shared) else ()).to(device)
+    def of(
+        cls, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = (), images: Sequence[Spans] = ()
+    ) -> "Layout":
+        """`images` has those of each segment's whole row."""
+        starts = shared or [0] * len(lengths)
+        positions = torch.cat([torch.arange(start, start + n) for start, n in zip(starts, lengths, strict=True)])
+        shared, placed = tuple(shared) if any(shared) else (), ImageLayout.of(images, starts, lengths, device)
+        return cls(tuple(lengths), _bounds(lengths), positions, shared, images=placed).to(device)
 
     def to(self, device: torch.device) -> "Layout":
         return replace(self, bounds=send(self.bounds, device), positions=send(self.positions, device))

@@ -17,7 +17,19 @@ from anytune.planner.search import MemoryPlan, Planner
 from anytune.planner.workspace import Workspace
 from anytune.runs.peft_format import usual_rank_and_alpha
 
-_TOPICS = ("model", "context", "method", "objective", "rollouts", "data", "device", "processes", "steps", "memory")
+_TOPICS = (
+    "model",
+    "context",
+    "images",
+    "method",
+    "objective",
+    "rollouts",
+    "data",
+    "device",
+    "processes",
+    "steps",
+    "memory",
+)
 # A long line goes on under its value. Paths and flags stay whole.
 _WRAPPER = textwrap.TextWrapper(100, subsequent_indent=" " * 13, break_long_words=False, break_on_hyphens=False)
 # A step runs at about this share of a bare matmul's rate, as profiled for SmolLM2-135M in fp32 on a CPU.
@@ -61,7 +73,7 @@ def describe_time(
     except (RuntimeError, MemoryError):
         # A full or busy device is for the steps to cope with, or to explain.
         return Decision("unknown", "the device's speed could not be measured")
-    seconds = steps * planner.flops_per_step(memory) / (_SHARE_OF_MATMUL_RATE * rate)
+    seconds = planner.flops(memory, steps) / (_SHARE_OF_MATMUL_RATE * rate)
     if seconds < 50:
         time = "under a minute"
     elif seconds < 90 * 60:

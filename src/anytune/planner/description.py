@@ -81,7 +81,7 @@ def describe_plan(
     else:
         planner, memory, model = planned, planned.plan(), source.meta_model()
         lora, compute = planner.sizing.lora, _expected_compute(recipe, planner, precision)
-    plan = _model(source) | compute | _adapter(source.meta_model(), lora)
+    plan = _model(source) | _images(recipe, planner) | compute | _adapter(source.meta_model(), lora)
     plan |= _objective(recipe, lora) | _rollouts(recipe, planner, memory)
     if tokenizer is not None:
         plan |= _tokens(model, tokenizer, lora, untrained)
@@ -202,10 +202,21 @@ def _joined(*parts: str) -> str:
     return "; ".join(filter(None, parts))
 
 
+def _images(recipe: Recipe, planner: Planner) -> Plan:
+    if (tower := planner.tower) is None:
+        return {}
+    frozen = "the tower is frozen, and " + (
+        "runs once for each image" if recipe.feature_cache_bytes else "runs for each row, since feature_cache is none"
+    )
+    reason = f"the largest has {tower.images.largest:,} patches, for which the tower takes {in_units(tower.pass_bytes)}"
+    return {"images": Decision("the tower and its projector train" if tower.trains else frozen, reason)}
+
+
 def _model(source: ModelSource) -> Plan:
     towers = absent_towers(source.meta_model())
     values = count(sum(tower.left_out_values for tower in towers.values()), "value")
-    reason = f"only the text model loads, without {', '.join(last_names(towers))}: {values}" if towers else ""
+    loaded = "the model loads" if source.sees else "only the text model loads,"
+    reason = f"{loaded} without {', '.join(last_names(towers))}: {values}" if towers else ""
     plan = {"model": Decision(source.name + (f" at {source.commit[:12]}" if source.commit else ""), reason)}
     if (scaling := source.rope_scaling) is not None:
         beyond = ", and more for a longer row" if scaling["rope_type"] == "dynamic" else ""

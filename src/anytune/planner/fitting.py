@@ -106,6 +106,8 @@ def sizing_for(
         scoring_passes=_scoring_passes(recipe)
         + (teacher.values / matmul_values(source.meta_model()) if teacher else 0),
         teacher=teacher,
+        images=splits.images,
+        caches_features=bool(recipe.feature_cache_bytes),
         generates=bool(splits.judging_answers(recipe.metrics or ())) and splits.classes is None,
     )
     return _with_rollouts(sizing, recipe, splits) if splits.has_prompts else sizing
@@ -229,6 +231,8 @@ def _flags_that_fit(planner: Planner, splits: Splits, network: Network | None) -
     ways = [flag for flag, changed in planners.items() if changed.plan().fits]
     if shorter := _max_length_that_fits(planner, splits):
         ways.append(shorter)
+    if planner.tower and 2 * planner.tower.pass_bytes > planner.plan().activation_bytes:
+        ways.append("smaller images, which --processor-args can ask for")
     if sizing.teacher and sizing.teacher.weights > planner.footprint.resident.weight_bytes:
         return [*ways, "a teacher that is smaller, or quantised by --teacher-quantize nf4"]
     return ways or [f"{flag} {way}" for flag, x in planners.items() if (way := _max_length_that_fits(x, splits))]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from anytune.data.examples import IGNORED, Example
+from anytune.data.examples import Example
 from anytune.hardware.device import Device
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
@@ -28,9 +28,9 @@ class RolloutSize:
         """The longest rows that an example can become. A prompt's completions share nothing but the prompt."""
         if example.task is None:
             return [example]
-        room, untrained = min(self.max_new_tokens, longest - len(example)), [IGNORED] * len(example)
+        room = min(self.max_new_tokens, longest - len(example))
         completions = ([sample] * room for sample in range(self.generations))
-        return [Example(example.origin, example.input_ids + x, untrained + x) for x in completions]
+        return [example.continued(x, x) for x in completions]
 
     def engine_bytes(self, sizes: GenerationSizes, spare_bytes: int, longest_row: int, processes: int) -> int:
         """What the engine of one rank takes."""

@@ -29,6 +29,7 @@ from anytune.planner.generation import GenerationSizes
 from anytune.planner.layer_memory import TokenCounts
 from anytune.planner.rollouts import matmul_values
 from anytune.planner.sizing import SAMPLE_ROWS, Sizing, Workload
+from anytune.planner.tower import TowerSize
 
 _MAX_TOKENS_TRIED = [size << shift for shift in range(11) for size in (64, 80, 96, 112)]
 # Among the plans within 5% of the fastest, the one with the least activation memory is taken.
@@ -92,6 +93,12 @@ class Planner:
     def free_memory(self) -> FreeMemory:
         return self.sizing.free_memory
 
+    @functools.cached_property
+    def tower(self) -> TowerSize | None:
+        if (images := self.sizing.images) is None:
+            return None
+        return TowerSize.of(self.sizing.meta_model, self.sizing.lora, images, self.footprint.size)
+
     def plan(self) -> MemoryPlan:
         """The best plan, or the smallest if none fits. The search runs once."""
         return self._chosen
@@ -100,13 +107,23 @@ class Planner:
         """The predicted memory for these choices. Sampling gets all that is left, unless `spare_bytes` says."""
         footprint, resident, counts = self.footprint, self.footprint.resident, self._token_counts(limits)
         activations = footprint.activation_bytes(counts, recompute)
-        processes, sampling = self.sizing.parallelism.processes, 0
+        processes, sampling, tower_bytes = (
+            self.sizing.parallelism.processes,
+            0,
+            self.tower.pass_bytes if self.tower else 0,
+        )
         if teacher := self.sizing.teacher:
             activations = teacher.with_student(activations, counts.live, self.workload.largest_step // processes)
+        if self.tower:
+            activations = self.tower.with_decoder(activations, counts.live)
         if spare_bytes is None:
-            spare_bytes = self.free_memory.usable_bytes - self.free_memory.taken_bytes - resident.total_bytes
+            spare_bytes = (
+                self.free_memory.usable_bytes - self.free_memory.taken_bytes - resident.total_bytes - tower_bytes
+            )
         if rollouts := self.sizing.rollouts:
-            sampling = rollouts.engine_bytes(self._generation, spare_bytes, self.workload.longest_row, processes)
+            sampling = tower_bytes + rollouts.engine_bytes(
+                self._generation, spare_bytes, self.workload.longest_row, processes
+            )
         in_training = resident.total_bytes + max(activations, resident.gathering_bytes, sampling)
         peak = self.free_memory.taken_bytes + max(in_training, resident.weight_bytes + resident.loading_bytes)
         offloaded = footprint.offloaded_bytes(counts, recompute) + resident.host_bytes
@@ -178,6 +195,15 @@ class Planner:
         per_token = footprint.flops_per_token * (1.5 if sizing.lora.full.is_model else 1)
         slowdown = footprint.slowdown(plan.recompute, self.workload.longest_row)
         return tokens * (per_token * slowdown + footprint.flops_per_token * _FORWARD_SHARE * sizing.scoring_passes)
+
+    def flops(self, plan: MemoryPlan, steps: int) -> float:
+        """The busiest rank's arithmetic in so many steps, a vision tower's included."""
+        sizing = self.sizing
+        rows = (
+            steps * min(sizing.batch_size, len(sizing.units)) / (sizing.rollouts.generations if sizing.rollouts else 1)
+        )
+        tower = self.tower.flops(rows, sizing.caches_features) / sizing.parallelism.processes if self.tower else 0
+        return steps * self.flops_per_step(plan) + tower
 
     @functools.cached_property
     def _chosen(self) -> MemoryPlan:

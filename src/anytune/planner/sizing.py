@@ -18,6 +18,7 @@ from anytune.data.batching import (
 from anytune.data.examples import Example, Units, lengths_of
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
+from anytune.images.spans import ImageLoad
 from anytune.internals import attention_implementation
 from anytune.kernels import why_no_kernels
 from anytune.model_types import CausalLM
@@ -71,6 +72,8 @@ class Sizing:
     teacher: TeacherSize | None = None
     # Whether an evaluation generates answers for its metrics.
     generates: bool = False
+    images: ImageLoad | None = None
+    caches_features: bool = True
 
     @property
     def why_not_sharded(self) -> str:
@@ -100,7 +103,8 @@ class Sizing:
 
         With `measures`, a network that runs the model's own layers is run, to see how much they save for backward.
         """
-        expected = "flat" if self.is_fused else "single" if self.reference or self.depends_on_length() else "padded"
+        is_single = self.reference or self.depends_on_length() or self.images is not None
+        expected = "flat" if self.is_fused else "single" if is_single else "padded"
         kind = expected if network is None else network.packing
         flat = kind == "flat"
         whole_rows = not flat or self.depends_on_length(self.longest_row)

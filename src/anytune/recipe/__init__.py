@@ -9,6 +9,7 @@ RUNTIME_KEYS = frozenset({
     "trust_remote_code", "precision", "device", "kernels", "tf32", "memory_limit", "recompute", "share_prefix",
     "out", "overwrite", "resume", "save_every", "keep_checkpoints", "eval_every", "samples", "log_to",
     "processes", "shard", "wandb_project", "wandb_entity", "wandb_name", "call_timeout", "save_rollouts",
+    "fetch_images", "feature_cache",
 })  # fmt: skip
 # Which base model is loaded.
 BASE_MODEL_KEYS = frozenset({"model", "revision"})
@@ -24,7 +25,7 @@ TOKENIZER_KEYS = frozenset({"chat_template", "template_args", "eos_token"})
 # Which fields of a row are its question and its answer.
 COLUMN_KEYS = frozenset({"columns", "classify"})
 # What a prompt needs beside the tokenizer and the system prompt. Uploads and exports keep these keys.
-PUBLISHED_KEYS = COLUMN_KEYS | {"alpaca_preamble"}
+PUBLISHED_KEYS = COLUMN_KEYS | {"alpaca_preamble", "processor_args"}
 # How a row becomes tokens and labels. A run's own values apply to any rows that it is evaluated on.
 LABELLING_KEYS = PUBLISHED_KEYS | {
     "system", "empty_system_turn", "share_system", "train_on", "max_length", "long_rows", "long_text", "blank_answers",

@@ -6,8 +6,8 @@ from typing import Any
 from anytune.errors import InputError, did_you_mean
 from anytune.recipe.files import make_recipe, require
 
-_FILE_KEYS = ("split", "subset", "encoding", "max_rows", "columns", "skip_bad_rows")
-_TEMPLATE_KEYS = ("system", "chat_template", "template_args")
+_FILE_KEYS = ("split", "subset", "encoding", "max_rows", "columns", "skip_bad_rows", "fetch_images")
+_TEMPLATE_KEYS = ("system", "chat_template", "template_args", "processor_args")
 READING_KEYS = (
     *(*_FILE_KEYS, *_TEMPLATE_KEYS, "eos_token", "train_on"),
     *("max_length", "long_rows", "long_text", "blank_answers", "alpaca_preamble", "classify"),
@@ -17,7 +17,7 @@ _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *HARDWARE
 _ASKING_KEYS = (*_TEMPLATE_KEYS, "alpaca_preamble", *_LOADING_KEYS)
 _JUDGING_KEYS = ("metrics", "reward", "reward_weights", "tools", "teacher", "teacher_quantize")
 KEYS_OF = {
-    "evaluate": ("data", "objective", *_JUDGING_KEYS, *READING_KEYS, *_LOADING_KEYS),
+    "evaluate": ("data", "objective", *_JUDGING_KEYS, *READING_KEYS, *_LOADING_KEYS, "feature_cache"),
     "predict": ("data", *_FILE_KEYS, "classify", *_ASKING_KEYS),
     "chat": _ASKING_KEYS,
 }

@@ -11,7 +11,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from anytune.recipe.functions import FROM_PYTHON, names_in, parse_metrics, parse_rewards, parse_tools
 from anytune.recipe.mixing import checked_split, parse_entry
 from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
-from anytune.recipe.values import parse_columns, parse_interval, parse_rope_scaling_or_none, parse_template_args
+from anytune.recipe.values import (
+    parse_columns,
+    parse_interval,
+    parse_processor_args,
+    parse_rope_scaling_or_none,
+    parse_template_args,
+)
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
 Data = tuple[Any, ...]
@@ -117,6 +123,10 @@ def _size(value: Any) -> str:
     return text
 
 
+def _size_or_none(value: Any) -> str:
+    return "none" if str(value).strip().lower() in ("none", "0", "false") else _size(value)
+
+
 def flag(key: str) -> str:
     """The command-line flag for a recipe key."""
     return "--" + key.replace("_", "-")
@@ -206,6 +216,17 @@ class Recipe(BaseModel):
         "drop", "Data", "Drop rows whose answer is blank, or train them as empty replies."
     )
     alpaca_preamble: bool = _key(False, "Data", "Wrap Alpaca rows in Alpaca's own prompt and headings.")
+
+    processor_args: Annotated[dict[str, Any], PlainValidator(parse_processor_args)] | None = _key(
+        None,
+        "Images",
+        "Settings of the model's image processor, such as do_image_splitting=false or max_pixels=262144.",
+    )
+    train_vision: bool = _key(False, "Images", "Adapt the vision tower and its projector too.")
+    fetch_images: bool = _key(False, "Images", "Download the images that rows give as web addresses.")
+    feature_cache: Annotated[str, PlainValidator(_size_or_none)] = _key(
+        "10GB", "Images", "The most disk space for a frozen tower's features, or none."
+    )
 
     objective: Literal["auto", "sft", "dpo", "ipo", "orpo", "simpo", "kto", "grpo", "distill"] = _key(
         "auto",
@@ -352,6 +373,10 @@ class Recipe(BaseModel):
     @property
     def memory_limit_bytes(self) -> int | None:
         return None if self.memory_limit is None else _bytes_in(self.memory_limit)
+
+    @property
+    def feature_cache_bytes(self) -> int:
+        return 0 if self.feature_cache == "none" else _bytes_in(self.feature_cache)
 
     @property
     def peak_lr(self) -> float:

@@ -33,6 +33,8 @@ _THEIRS = {
     ),
     "chat_template": ("template", "chat_template_path", "chat_template_jinja"),
     "template_args": ("chat_template_kwargs", "enable_thinking"),
+    "processor_args": ("processor_kwargs", "max_pixels", "min_pixels", "image_max_pixels", "do_image_splitting"),
+    "train_vision": ("finetune_vision_layers", "freeze_vision_tower", "freeze_vit"),
     "max_length": ("max_seq_length", "max_seq_len", "cutoff_len", "sequence_len", "model_max_length", "block_size"),
     "objective": ("rl", "rlhf_type", "loss_type", "pref_loss"),
     "beta": ("pref_beta", "rl_beta", "dpo_beta", "orpo_alpha"),

@@ -14,9 +14,9 @@ from typing import Any
 
 from anytune.errors import did_you_mean
 
-# What `columns` may set besides the parts of a row: the keys of a turn, the columns to leave out, and the number
-# that an answer gives the first choice.
-NOT_PARTS = ("role", "content", "ignore", "first_choice")
+# What `columns` may set besides the parts of a row: the keys of a turn, the columns with images, those to leave out,
+# and the number that an answer gives the first choice.
+NOT_PARTS = ("role", "content", "image", "ignore", "first_choice")
 # The uses that judge an answer: the two answers of a preference pair, and a label of true or false.
 JUDGEMENTS = ("chosen", "rejected", "label")
 # A column's name in a template. Doubled braces stand for themselves.
@@ -25,7 +25,7 @@ _COLUMN_USES = (
     *("prompt", "response", "system", "reasoning", "messages", "tools", "text"),
     *("instruction", "input", "context", "choices", "history", *JUDGEMENTS, *NOT_PARTS),
 )
-_COLUMN_SYNONYMS = {"question": "prompt", "conversations": "messages"}
+_COLUMN_SYNONYMS = {"question": "prompt", "conversations": "messages", "images": "image"}
 _COLUMN_SYNONYMS |= dict.fromkeys(("completion", "answer", "output"), "response")
 # Each group belongs to another shape of row, so `columns` may use only one.
 _USES_BY_SHAPE = (("messages", "role", "content"), ("text",), ("prompt",), ("instruction", "input"))
@@ -94,15 +94,25 @@ def _column_pairs(value: Any) -> list[tuple[Any, Any]]:
 
 
 def parse_template_args(value: Any) -> dict[str, Any]:
-    """The `template_args` key: the chat template's variables, as a mapping, JSON or `name=value,name=value`."""
+    """The `template_args` key: the chat template's variables."""
+    variables = _variables(value, "enable_thinking=false")
+    if reserved := [name for name in _RESERVED_VARIABLES if name in variables]:
+        raise ValueError(f"should not set '{reserved[0]}', which comes from each row")
+    return variables
+
+
+def parse_processor_args(value: Any) -> dict[str, Any]:
+    return _variables(value, "do_image_splitting=false")
+
+
+def _variables(value: Any, example: str) -> dict[str, Any]:
+    """Names with JSON values, from a mapping, JSON or `name=value,name=value`."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _json_object(value)
     elif isinstance(value, str):
-        value = {name: _json_or_text(text) for name, text in _split_pairs(value, r"\w+", "enable_thinking=false")}
+        value = {name: _json_or_text(text) for name, text in _split_pairs(value, r"\w+", example)}
     if not isinstance(value, Mapping) or not all(re.fullmatch(r"[A-Za-z_]\w*", str(x), re.ASCII) for x in value):
-        raise ValueError("should give variables their values, as enable_thinking=false does")
-    if reserved := [name for name in _RESERVED_VARIABLES if name in value]:
-        raise ValueError(f"should not set '{reserved[0]}', which comes from each row")
+        raise ValueError(f"should give variables their values, as {example} does")
     try:
         # YAML reads an unquoted date as a date. It becomes text here, since a template only prints it.
         return json.loads(json.dumps(dict(value), default=str, allow_nan=False, ensure_ascii=False).encode("utf-8"))

@@ -16,10 +16,10 @@ from anytune.internals import commit_hash
 from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import FullWeights, text_parameters
 from anytune.models.adapters.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
-from anytune.models.adapters.targets import by_model_names, with_model_names
-from anytune.models.linears import find_linears, quantization_of
+from anytune.models.adapters.targets import by_model_names, model_name_for, with_model_names
+from anytune.models.linears import find_linears, quantization_of, tower_linears
 from anytune.models.loading.folders import holds_model, refuse_mlx_adapter
-from anytune.models.towers import in_absent_tower
+from anytune.models.towers import in_absent_tower, in_vision_tower
 from anytune.models.vocabulary import base_vocabulary_size, embedding_and_head, is_tied
 from anytune.notices import abridged, notify
 from anytune.recipe.values import parse_rope_scaling
@@ -56,6 +56,11 @@ class StoredAdapter:
     modules_to_save: tuple[str, ...] = ()
     # Kept until `fitted_to` has found which of the matrices are for `target_parameters`.
     peft_config: dict[str, Any] | None = None
+
+    def changes_tower(self, model: CausalLM) -> bool:
+        """Whether the adapter has trained anything in the model's vision tower, which it then needs loaded."""
+        names = [*(name for name, x in self.lora.modules.items() if x.b.any()), *self.lora.full.values]
+        return any(in_vision_tower(model, model_name_for(model, name)) for name in names)
 
     def fitted_to(self, model: CausalLM, origin: str) -> "StoredAdapter":
         """The adapter under the model's own names, with its ties and vocabulary settled. Refuses a misfit.
@@ -97,9 +102,9 @@ class StoredAdapter:
         return replace(self, lora=lora, base_weights=copies)
 
     def _without_untrained_towers(self, model: CausalLM, origin: str) -> dict[str, LoraWeights]:
-        """Drops adapters on a vision tower, which PEFT's `q_proj` matches too. Text leaves their B at zero."""
+        """Drops adapters on a tower that is left out, which PEFT's `q_proj` matches too. Text leaves B at zero."""
         modules, text = self.lora.modules, {name.rpartition(".")[0] for name in text_parameters(model)}
-        beside = find_linears(model).keys() - text
+        beside = find_linears(model).keys() - text - tower_linears(model).keys()
         untrained = {
             name for name, x in modules.items() if (name in beside or in_absent_tower(model, name)) and not x.b.any()
         }

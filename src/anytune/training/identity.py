@@ -19,7 +19,7 @@ from anytune.data.readers.sources import portable
 from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.models.adapters.lora import Lora
-from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
+from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint, vision_fingerprint
 from anytune.models.loading.source import ModelSource
 from anytune.notices import abridged
 from anytune.recipe import CODE_KEYS, COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
@@ -96,6 +96,8 @@ class Identity:
         changes = [change for key, change in keys.items() if key not in DATA_KEYS]
         if "model" in differs:
             changes.append("model has other weights or another config")
+        elif "vision" in differs and "vision" in self.fingerprints:
+            changes.append(keys.get("processor_args") or "model has another vision tower or image processor")
         if "init_adapter" in differs:
             changes.append("init_adapter is not what the run started from")
         if "teacher" in differs:
@@ -105,7 +107,8 @@ class Identity:
         if rows := [name for name in ("data", "eval_data") if name in differs]:
             # Rows that are held out of `data` change with it.
             rows = ["data"] if now.settings["eval_split"] else rows
-            vague = f"{' and '.join(rows)} now {'gives' if len(rows) == 1 else 'give'} other rows, tokens or labels"
+            what = "tokens, labels or images" if "vision" in now.fingerprints else "tokens or labels"
+            vague = f"{' and '.join(rows)} now {'gives' if len(rows) == 1 else 'give'} other rows, {what}"
             changes += [change for key, change in keys.items() if key in DATA_KEYS] or [vague]
         if not (rows and advice):
             flag = "--model" if self.settings.get("method") == "full" else "--init-adapter"
@@ -114,7 +117,7 @@ class Identity:
                 f"In another, {flag} can start from a checkpoint of this one."
             )
         if changes:
-            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {advice}")
+            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(dict.fromkeys(changes))}. {advice}")
 
 
 def identify(
@@ -134,6 +137,7 @@ def identify(
         "init_adapter": recipe.init_adapter and _adapter_digest(start),
         "targets": xxhash.xxh3_64_hexdigest(" ".join(sorted(start.modules)).encode()),
         **splits.fingerprints,
+        **({"vision": vision_fingerprint(source)} if splits.images else {}),
     }
     return Identity(
         # Through JSON, so that they compare equal with the stored settings.

@@ -130,7 +130,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     if asked.teacher and (folder := Path(asked.teacher).expanduser()).exists():
         resolved["teacher"] = str(folder.resolve())
     recipe = start.recipe.model_copy(update=resolved)
-    encoder = encoder_for(recipe, tokenizer, started, is_resumed=before is not None)
+    encoder = encoder_for(recipe, tokenizer, source, started, is_resumed=before is not None)
     if teacher := Teacher.of(recipe):
         teacher.check_vocabulary(tokenizer)
     read = functools.partial(read_splits, source=source, encoder=encoder, offered_columns=start.offered_columns)
@@ -148,6 +148,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
         # Data that is not found was not misread, and this raises its error as it is.
         inputs_of(recipe, source)
         raise InputError(f"The run in '{out}' cannot be resumed: {error} {way_on}") from error
+    source = start.source_for(splits)
     encoder.match_generation_prompt(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     recipe = with_objective(recipe, splits, source)

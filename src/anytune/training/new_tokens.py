@@ -46,7 +46,7 @@ def special_tokens(
     size = lora.tokens.vocabulary_on(meta_model)
     beyond = {token for token in splits.added_ids if token >= size}
     if len(tokenizer) > size and not beyond:
-        beyond = {token for row in splits.held_out if (token := max(row.input_ids)) >= size}
+        beyond = {token for row in splits.held_out if (token := max(row.text_ids())) >= size}
     if beyond:
         token = min(beyond)
         fact = f"The rows use token {tokenizer.convert_ids_to_tokens(token)!r}, whose id {token:,} has no embedding"
@@ -68,7 +68,7 @@ def special_tokens(
     for row in sorted((splits.training[x] for x in range(min(len(splits.training), _ROWS_READ))), key=len):
         last = max((index for index, label in enumerate(row.labels) if label != IGNORED), default=0)
         if last and row.input_ids[last] in used:
-            contexts.setdefault(row.input_ids[last], row.input_ids[:last][-_LONGEST_CONTEXT:])
+            contexts.setdefault(row.input_ids[last], row.prompt(last).text_ids()[-_LONGEST_CONTEXT:])
     return SpecialTokens(frozenset(new), frozenset(old), contexts)
 
 

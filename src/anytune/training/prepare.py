@@ -16,6 +16,7 @@ from anytune.models.loading.stored import checkpoint_reader
 from anytune.models.network import prepare_network
 from anytune.models.overflow import upcast
 from anytune.models.parts import Parts
+from anytune.models.vision import cache_features
 from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
 from anytune.objectives.choice import make_objective
@@ -55,6 +56,7 @@ def prepare(job: Job, world: World | None = None) -> Prepared:
     if job.teacher:
         job.teacher.load(job.device, job.precision)
     with _loaded(job, world) as (model, parts):
+        cache_features(model, recipe.feature_cache_bytes)
         if job.stored is not None:
             job.stored.check_base(model, str(recipe.init_adapter))
         if parts is None:

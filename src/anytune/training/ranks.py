@@ -16,7 +16,7 @@ from torch import Tensor
 from anytune.data.encoder import Encoder
 from anytune.data.examples import Example
 from anytune.data.splits import Splits
-from anytune.distributed.data_parallel import row_to_json, take_from_owner, take_from_rank_0
+from anytune.distributed.data_parallel import take_from_owner, take_from_rank_0
 from anytune.distributed.world import ConnectedWorld
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
@@ -24,6 +24,7 @@ from anytune.hardware.collectives import device_of_process
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory, free_memory_on, map_large_blocks
 from anytune.hardware.precision import Precision
+from anytune.images.spans import ImageLoad
 from anytune.inference.teacher import Teacher
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import ROWS_PARAMETER, Lora, attach, attached_lora
@@ -35,6 +36,7 @@ from anytune.models.loading.source import ModelSource
 from anytune.models.network import Network
 from anytune.models.overflow import upcast
 from anytune.models.parts import Parts, borrowing
+from anytune.models.vision import cache_features
 from anytune.nn.sharders import is_dtensor
 from anytune.notices import notify
 from anytune.objectives.choice import make_objective
@@ -109,7 +111,13 @@ def loaded_on_rank_0(
             "may_upcast": may_upcast,
             "parallelism": asdict(sizing.parallelism),
             "storage": {key: getattr(sizing.storage, key) for key in ("narrow_vocabulary", "tables_in_host")},
-            "rows": [row_to_json(row) for index in range(count) for row in units[index * len(units) // count]],
+            "rows": [
+                replace(row, images=()).to_json()
+                for index in range(count)
+                for row in units[index * len(units) // count]
+            ],
+            "sees": source.sees,
+            "images": sizing.images and asdict(sizing.images),
             "unit_size": units.size,
             "longest_row": sizing.longest_row,
         }
@@ -143,7 +151,11 @@ def prepare_worker(
     source, loading = source_of(recipe), world.broadcast()
     if fingerprint(source) != loading["fingerprint"]:
         raise InputError(f"Its '{source.name}' has other weights or another config than that of rank 0.")
-    sample = Splits([Example(**row) for row in loading["rows"]])
+    source, images = (
+        source.seeing() if loading["sees"] else source,
+        loading["images"] and ImageLoad(**loading["images"]),
+    )
+    sample = Splits([Example.from_json(row, {}) for row in loading["rows"]], images=images)
     sizing = sizing_for(
         recipe,
         source,
@@ -162,6 +174,7 @@ def prepare_worker(
         unit_size=loading["unit_size"],
     )
     model, parts = _load(world, source, sizing, loading["may_upcast"])
+    cache_features(model, recipe.feature_cache_bytes)
     world.answer_requests(_lender(world, model, parts))
 
     setup = json.loads(world.broadcast(), object_hook=_meta_tensor)

@@ -13,6 +13,7 @@ from typing import Any
 
 from anytune.data.splits import Splits
 from anytune.errors import InputError
+from anytune.images.families import why_no_images
 from anytune.model_types import Tokenizer
 from anytune.models.adapters.lora import Lora
 from anytune.models.adapters.methods import Method, check_loftq
@@ -20,6 +21,7 @@ from anytune.models.adapters.targets import short_names
 from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.source import ModelSource, find_model
 from anytune.models.loading.storage import weights_to_store
+from anytune.models.towers import in_vision_tower
 from anytune.notices import abridged, notify
 from anytune.recipe import COLUMN_KEYS, TOKENIZER_KEYS
 from anytune.recipe.files import make_recipe, require
@@ -55,6 +57,19 @@ class Start:
     def implied_for(self, splits: Splits) -> Mapping[str, Any]:
         """`implied`, with the offered columns if the rows had them."""
         return {**self.implied, "columns": self.offered_columns} if splits.takes_columns else self.implied
+
+    def source_for(self, splits: Splits) -> ModelSource:
+        """The model with its vision tower if the rows have images. Refuses what such rows, or their lack, rule out."""
+        recipe = self.recipe
+        if recipe.train_vision and recipe.init_adapter is None and not (splits.images and splits.images.per_row):
+            raise InputError(
+                "train_vision is set, but no training row has an image. 'anytune data' shows how rows are read."
+            )
+        if splits.images and recipe.objective == "distill":
+            raise InputError(
+                "A teacher cannot be shown images. Have it write answers with 'anytune predict', and train on those."
+            )
+        return self.source.seeing() if splits.images else self.source
 
     def tokenizer(self) -> Tokenizer:
         """The earlier run's tokenizer, if the trained template or token rows need it, and else the base's."""
@@ -104,6 +119,10 @@ def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None 
     if folder and before is None and "model" in inherited:
         check_base_is_same(folder, source, False, "Pass --model: the original, or this one to train on it anyway")
 
+    if recipe.processor_args and (reason := why_no_images(source.config)):
+        raise InputError(f"processor_args is set, but {reason}. Leave it out.")
+    if recipe.train_vision or (stored is not None and stored.changes_tower(source.meta_model())):
+        source = source.seeing()
     recipe, meta_model = _checked_method(recipe, source), source.meta_model()
     if stored is None:
         lora = method_of(recipe).shapes(meta_model, source.checkpoint_dtype)
@@ -120,7 +139,9 @@ def source_of(recipe: Recipe, revision: str | None = None) -> ModelSource:
     """The recipe's model, with its RoPE as the recipe scales it. `revision` overrides the recipe's."""
     assert recipe.model is not None
     source = find_model(recipe.model, revision or recipe.revision, recipe.trust_remote_code)
-    return with_rope_scaling(source, recipe.rope_scaling or None)
+    return with_rope_scaling(
+        dataclasses.replace(source, processor_args=recipe.processor_args), recipe.rope_scaling or None
+    )
 
 
 def method_of(recipe: Recipe) -> Method:
@@ -149,7 +170,7 @@ def _inheritable(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str, Any
     """Values for the recipe's unset keys, from init_adapter or else from a model that anytune trained."""
     folder = Path(recipe.init_adapter or recipe.model or "").expanduser()
     saved = saved_values(folder, record_of(folder), _given(recipe))
-    values = {key: value for key, value in saved.items() if key in COLUMN_KEYS | TOKENIZER_KEYS}
+    values = {key: value for key, value in saved.items() if key in {*COLUMN_KEYS, *TOKENIZER_KEYS, "processor_args"}}
     if recipe.system is None:
         if (system := trained_system(folder, saved)) is None and is_system_lost(folder):
             raise InputError(f"'{folder}' {LOST_SYSTEM}")
@@ -178,7 +199,11 @@ def _checked_method(recipe: Recipe, source: ModelSource) -> Recipe:
         if source.quantization:
             cause, fix = f"'{source.name}' is stored in {source.quantization.upper()}", "Give the unquantised model"
         raise InputError(f"method 'full' trains the base's own weights, but {cause}. {fix}, or use method 'lora'.")
-    defaults = {key: Recipe.model_fields[key].default for key in (*_METHOD_KEYS, "dropout") if key != "method"}
+    defaults = {
+        key: Recipe.model_fields[key].default
+        for key in (*_METHOD_KEYS, "dropout")
+        if key not in ("method", "train_vision")
+    }
     if unused := [key for key, default in defaults.items() if getattr(recipe, key) != default]:
         notify(f"method 'full' has no adapter, so it does not use the recipe's {', '.join(unused)}.")
     return recipe.model_copy(update=defaults)
@@ -200,15 +225,20 @@ def _with_keys_of_adapter(recipe: Recipe, source: ModelSource, stored: StoredAda
         "method": "dora" if lora.is_dora else "lora",
         "rank": rank,
         "alpha": alpha,
-        "targets": tuple(short_names(meta_model, lora.modules)),
+        "targets": tuple(short_names(meta_model, [x for x in lora.modules if not in_vision_tower(meta_model, x)])),
         "rslora": lora.rslora,
         "init": "default",
         "modules_to_save": tuple(short_names(meta_model, lora.full.modules)) or None,
         "bias": lora.full.bias,
+        "train_vision": any(in_vision_tower(meta_model, name) for name in lora.modules),
     }
     overruled = [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]
     # These keys ask to train weights that the adapter does not have.
-    lacked = [x for x in overruled if x in ("method", "modules_to_save", "bias") and own[x] in ("lora", None, "none")]
+    lacked = [
+        x
+        for x in overruled
+        if x in ("method", "modules_to_save", "bias", "train_vision") and own[x] in ("lora", None, "none", False)
+    ]
     if lacked and not is_resumed:
         raise InputError(
             f"The recipe sets {' and '.join(lacked)}, but init_adapter '{origin}' was trained without, and only its "

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from anytune.data.examples import Example, Unit, labels_in
+from anytune.data.examples import Unit, labels_in
 from anytune.distributed.data_parallel import scatter_units
 from anytune.distributed.signals import StopSignals
 from anytune.distributed.watchdog import LostRankError
@@ -248,7 +248,7 @@ class Trainer:
         if self.state.step:
             rows = sorted((row for unit in next(self._units_after(self.state.step - 1)) for row in unit), key=len)
             # A prompt has no labels of its own.
-            units = [(Example(x.origin, [*x.input_ids, 0], [*x.input_ids, 0]) if x.task else x,) for x in rows[:1]]
+            units = [(x.continued([0], [0]) if x.task else x,) for x in rows[:1]]
             loss = self._evaluator().means(NextTokenLoss(), units)["loss"]
             self.state = replace(self.state, weights_are_good=math.isfinite(loss))
 

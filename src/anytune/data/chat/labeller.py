@@ -1,7 +1,7 @@
 """Renders a conversation with a template, and decides which of its characters are trained."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -10,7 +10,7 @@ from anytune.data.chat.control import Escaped, Escaper, LabelledText, structure_
 from anytune.data.chat.marks import CALL, REASONING, TEXT, unmarked
 from anytune.data.chat.spans import Rendering, SpanFinder, subtract, trains_text
 from anytune.data.chat.template import Template, find_endings
-from anytune.data.conversations import Conversation, RowError, Span, Turn
+from anytune.data.conversations import IMAGE_MARK, Conversation, RowError, Span, Turn
 from anytune.data.readers.rows import MAX_ROW_CHARACTERS
 from anytune.model_types import Tokenizer
 
@@ -32,19 +32,36 @@ class Labeller:
     """Labels conversations for one template. `tokens` are the tokenizer's control tokens."""
 
     def __init__(
-        self, tokenizer: Tokenizer, source: str, name: str, tokens: list[str], now: datetime | None = None
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        name: str,
+        tokens: list[str],
+        now: datetime | None = None,
+        image_tokens: Sequence[str] = (),
     ) -> None:
+        """`image_tokens` are for chats with images, in whose texts they stay text. The template writes the first."""
+        self._image_tokens = image_tokens
         self.template = Template(tokenizer, source, name, now)
         self.endings = find_endings(self.template, tokens, tokenizer.eos_token)
         self.structure = structure_tokens(self.template, self.endings, tokenizer, tokens)
-        self._escaper = Escaper(tokens, self.structure, self.endings)
+        self._escaper = Escaper(tokens, {*self.structure, *image_tokens}, self.endings)
         self._finder = SpanFinder(self.template, self.endings)
 
     def prompt(self, chat: Conversation, remarks: set[str]) -> LabelledText:
         """Renders the chat with the generation prompt after it, and with nothing trained."""
         escaped = self._prepared(chat, remarks)
         messages = self.template.form.messages(escaped.chat.turns, unmarked)
-        return escaped.restore(self.template.render(messages, escaped.chat.tools, as_prompt=True), [], [])
+        self._check_images(text := self.template.render(messages, escaped.chat.tools, as_prompt=True), escaped.chat)
+        return escaped.restore(text, [], [])
+
+    def _check_images(self, text: str, chat: Conversation) -> None:
+        if not self._image_tokens:
+            return
+        if any(turn.content.count(IMAGE_MARK) != len(turn.images) for turn in chat.turns if turn.images):
+            raise RowError("a turn with an image has the character U+FDD0, which is not meant for texts. Remove it")
+        if (written := text.count(self._image_tokens[0])) != len(chat.images):
+            raise RowError(f"{self.template.name} writes {written:,} of its {len(chat.images):,} images")
 
     def label(
         self,
@@ -190,6 +207,7 @@ class Labeller:
     def _render(self, chat: Conversation) -> tuple[Rendering, _Lost]:
         """Renders the chat. A template may drop reasoning, or text beside a call; any other loss is refused."""
         rendering = Rendering(self._finder, chat)
+        self._check_images(rendering.text, chat)
         lost: _Lost = {}
         for part in rendering.left_out():
             turn = chat.turns[part.turn]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from anytune.data.conversations import Call, Span, Turn
+from anytune.data.conversations import IMAGE_MARK, Call, Span, Turn
 
 # The start of every mark. A row that happens to contain it is escaped before rendering, as control tokens are.
 STEM = "QZ7XJ"
@@ -52,10 +52,14 @@ class Placed(NamedTuple):
 
 
 def marked(text: str, part: Part, untrained: Sequence[Span] = ()) -> str:
-    """Puts marks around a text and its untrained spans. White space stays outside, where a template can trim it."""
-    if not (core := text.strip()):
+    """Puts marks around a text and its untrained spans.
+
+    White space stays outside, where a template can trim it. So do images, since a mark beside one would be a part.
+    """
+    spaced = text.replace(IMAGE_MARK, " ")
+    if not (core := spaced.strip()):
         return text
-    start = len(text) - len(text.lstrip())
+    start = len(text) - len(spaced.lstrip())
     end = start + len(core)
     pieces, position = [text[:start], part.mark("S")], start
     for left, right in untrained:
@@ -156,7 +160,10 @@ class MessageFormat:
                 message |= dict.fromkeys(_REASONING_KEYS if reasoning else (), reasoning)
             elif is_last:
                 content = reasoning.join(HIDDEN_TAGS) + content
-        if content or not (turn.calls and self.omits_empty_content):
+        if turn.images:
+            texts = [{"type": "text", "text": text} if text else None for text in content.split(IMAGE_MARK)]
+            message["content"] = [part for text in texts for part in ({"type": "image"}, text) if part][1:]
+        elif content or not (turn.calls and self.omits_empty_content):
             message["content"] = [{"type": "text", "text": content}] if self.content_in_parts else content
         if turn.calls:
             message["tool_calls"] = [

@@ -27,7 +27,7 @@ from anytune.data.chat.marks import (
     without_marks,
 )
 from anytune.data.chat.template import ANSWER, QUESTION, THOUGHT, TOOL_CHAT, Endings, Template, any_of
-from anytune.data.conversations import Conversation, RowError, Span, Turn
+from anytune.data.conversations import IMAGE_MARK, Conversation, RowError, Span, Turn
 
 # The remark for an answer that does not follow the generation prompt, by whether the answer has reasoning.
 OTHER_PROMPT = {
@@ -227,7 +227,7 @@ class Rendering:
         written = {placed.part for placed in self._placed}
         for index, turn in enumerate(self._chat.turns):
             if turn.role == "assistant" or self._marks_all:
-                texts = (TEXT, turn.content), (REASONING, turn.reasoning)
+                texts = (TEXT, turn.content.replace(IMAGE_MARK, "")), (REASONING, turn.reasoning)
                 parts = [Part(index, kind) for kind, text in texts if text.strip()]
                 parts += [Part(index, CALL, number) for number in range(len(turn.calls))]
                 yield from (part for part in parts if part not in written)

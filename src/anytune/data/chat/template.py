@@ -29,7 +29,7 @@ from anytune.data.chat.marks import (
     placement_of,
     unmarked,
 )
-from anytune.data.conversations import Call, Conversation, RowError, Turn
+from anytune.data.conversations import IMAGE_MARK, Call, Conversation, RowError, Turn
 from anytune.errors import InputError, first_line
 from anytune.model_types import Tokenizer
 
@@ -152,6 +152,14 @@ class Template:
     def writes_tools(self) -> bool:
         """Whether the template writes the tools' definitions."""
         return str(_TOOL["description"]) in self.probe(replace(TOOL_CHAT, turns=(QUESTION, ANSWER))).text
+
+    def writes_images(self, token: str) -> bool:
+        """Whether the template writes `token` for an image part, and a text part as nothing but its text."""
+        question = replace(QUESTION, content=IMAGE_MARK + QUESTION.content, images=("",))
+        placement = self.probe(Conversation((question, ANSWER)))
+        return (
+            placement.text.count(token) == 1 and placement.find(Part(0)) is not None and "'type'" not in placement.text
+        )
 
     @cached_property
     def reasons_only_if_enabled(self) -> bool:

@@ -40,7 +40,8 @@ from anytune.data.readers.values import (
 )
 from anytune.errors import InputError, first_line
 
-_BATCH_ROWS = 256
+# A batch of rows with images has fewer rows.
+_BATCH_ROWS, _BATCH_BYTES = 256, 16 << 20
 # UTF-8 takes up to four bytes a character.
 _MAX_BYTES = 4 * MAX_ROW_CHARACTERS
 
@@ -210,10 +211,12 @@ def _batches_in(stream: io.BufferedIOBase, file: DataFile, kind: str) -> Iterabl
     if kind == "Parquet":
         # Without a buffer, or with reading ahead, pyarrow would hold whole row groups.
         parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+        for group in groups:
             if group.total_byte_size > _MAX_BYTES * group.num_rows:
                 check_expansion(file.name, file.path.stat().st_size, group.total_byte_size)
-        return parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        return parquet.iter_batches(min(_BATCH_BYTES // (row_bytes + 1) + 1, _BATCH_ROWS), use_threads=False)
     if file.start(6) == b"ARROW1":
         reader = pyarrow.ipc.open_file(stream)
         return map(reader.get_batch, range(reader.num_record_batches))

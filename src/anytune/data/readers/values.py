@@ -1,6 +1,7 @@
 """Brings rows from any reader into one form.
 
-`plain_row` turns Python and numpy values into JSON's types. `with_class_names` replaces the numbers in `datasets`'
+`plain_row` turns Python and numpy values into JSON's types, and images into data URLs.
+`with_class_names` replaces the numbers in `datasets`'
 ClassLabel columns by their names. `by_question` flattens SQuAD's nested layout.
 """
 
@@ -10,11 +11,13 @@ import enum
 import json
 import math
 import os
+import re
+import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-from anytune.data.conversations import TEXT_ALONE, is_media_name
+from anytune.data.media import NO_AUDIO_OR_VIDEO, is_image_name, is_media_name
 from anytune.data.readers.rows import (
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,
@@ -29,6 +32,7 @@ from anytune.data.readers.rows import (
     normalised,
     quoted,
 )
+from anytune.images.files import MAX_BYTES, ImageError, as_png, data_url
 
 # What a list or dict counts towards the limit, so that a row which repeats one list many times is refused soon.
 _CONTAINER_CHARACTERS = 64
@@ -37,6 +41,10 @@ _CONTAINER_CHARACTERS = 64
 Classes: TypeAlias = Mapping[str, "tuple[str, ...] | Classes"]
 
 _UNLABELLED = -1
+# How the usual kinds of image start.
+_IMAGE_START = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftypavif", re.DOTALL
+)
 
 _SQUAD_LEVELS = ("data", "paragraphs", "qas")
 
@@ -59,6 +67,7 @@ class _Converter:
 
     def __init__(self) -> None:
         self._characters_left = MAX_ROW_CHARACTERS
+        self._image_bytes_left = MAX_BYTES
         self._column: object = None
 
     def mapping(self, fields: Mapping[Any, Any], level: int, drops_nulls: bool) -> dict[str, Any]:
@@ -113,10 +122,19 @@ class _Converter:
             return None if math.isnan(value) else WrittenFloat(str(value))
         if isinstance(value, int):
             return int(value)
+        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+            try:
+                return self._image(as_png(cast(Any, value)))
+            except (ImageError, OSError, ValueError) as error:
+                raise UnreadableRowError(f"in {quoted([self._column])}, {error}") from error
         if isinstance(value, (bytes, bytearray)):
+            if _IMAGE_START.match(value):
+                return self._image(bytes(value))
             try:
                 value = value.decode()
             except UnicodeDecodeError as error:
+                if is_image_name(normalised(str(self._column))):
+                    return self._image(bytes(value))
                 raise self._refusal("binary data") from error
         as_text = (str, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, os.PathLike)
         if isinstance(value, as_text) or kind in ("datetime64", "timedelta64"):
@@ -125,9 +143,15 @@ class _Converter:
             return self._value(value.item(), level, drops_nulls=False)
         raise self._refusal(f"a {kind}")
 
+    def _image(self, content: bytes) -> str:
+        self._image_bytes_left -= len(content)
+        if self._image_bytes_left < 0:
+            raise UnreadableRowError(f"the row has over {MAX_BYTES >> 20} MiB of images, which is the limit")
+        return data_url(content)
+
     def _refusal(self, what: str) -> UnreadableRowError:
-        if is_media_name(normalised(str(self._column))):
-            return UnreadableRowError(f"{quoted([self._column])} holds {what}, and {TEXT_ALONE}")
+        if is_media_name(name := normalised(str(self._column))) and not is_image_name(name):
+            return UnreadableRowError(f"{quoted([self._column])} holds {what}, and {NO_AUDIO_OR_VIDEO}")
         return UnreadableRowError(
             f"{quoted([self._column])} holds {what}, not text, a number, a list or a dict. Convert or remove it"
         )

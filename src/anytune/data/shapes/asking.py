@@ -27,8 +27,9 @@ class PromptReader:
     """Finds the prompt in each row of one file."""
 
     def __init__(self, interpreter: Interpreter, sample: Sequence[Mapping[str, Any]]) -> None:
-        self._use(interpreter, Conventions(numbering=None))
-        self._use(interpreter, Conventions(passages_among(self._meanings(sample)), numbering=None))
+        has_images = not interpreter.why_no_images and any(map(interpreter.images_of, sample))
+        self._use(interpreter, known := Conventions(numbering=None, has_images=has_images))
+        self._use(interpreter, replace(known, passages=passages_among(self._meanings(sample))))
         self.asks = any(isinstance(meaning.item, Conversation) for meaning in self._meanings(sample))
 
     @classmethod

@@ -24,6 +24,7 @@ class Columns:
         self.parts = {use: text for use, text in given.items() if use not in NOT_PARTS}
         ignored = given["ignore"].split(",") if "ignore" in given else []
         self.ignored = {normalised(name): name.strip() for name in ignored}
+        self.images = [name.strip() for name in given["image"].split(",")] if "image" in given else []
         self._templates = {use: _OR.split(text) for use, text in self.parts.items() if _names_in(text)}
         by_part = {use: self._templates.get(use, [f"{{{text}}}"]) for use, text in self.parts.items()}
         self.names = list(dict.fromkeys(x for texts in by_part.values() for text in texts for x in _names_in(text)))
@@ -35,6 +36,11 @@ class Columns:
     def missing(self, fields: Mapping[str, Any]) -> list[str]:
         """The named columns that the row lacks."""
         return [name for name in self._needed if _look_up(fields, name) is _ABSENT]
+
+    def named_images(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that `image` names, by their columns. A row without images may lack them."""
+        found = ((name, _look_up(fields, name)) for name in self.images)
+        return {normalised(name): value for name, value in found if value is not _ABSENT}
 
     def used(self, fields: Mapping[str, Any]) -> set[str]:
         """The row's columns that the named parts read."""

@@ -12,7 +12,6 @@ from typing import Any
 
 from anytune.data.chat.named import task_of, with_preamble
 from anytune.data.conversations import (
-    TEXT_ALONE,
     Content,
     Conversation,
     PlainText,
@@ -20,13 +19,13 @@ from anytune.data.conversations import (
     ShapeError,
     Tokenised,
     Turn,
-    media_field,
-    placeholder_in,
 )
+from anytune.data.media import NO_AUDIO_OR_VIDEO, is_image_name, media_field
 from anytune.data.readers.rows import normalised, word_set
 from anytune.data.shapes.assembly import Assembly, Conventions, Meaning, ReadTurns
 from anytune.data.shapes.choices import ANY_NUMBERING, numbering_of
 from anytune.data.shapes.columns import Columns
+from anytune.data.shapes.images import TAG, image_columns, names_in, placed, stray_tag
 from anytune.data.shapes.leftovers import passages_among
 from anytune.data.shapes.masks import (
     FEEDBACK,
@@ -46,6 +45,7 @@ from anytune.data.shapes.names import (
     Shape,
     columns_of,
     detect,
+    image_as_prompt,
     is_label,
     refuse_rivals,
     why_no_shape,
@@ -61,7 +61,7 @@ from anytune.data.shapes.pairs import (
     turns_of,
 )
 from anytune.data.shapes.token_ids import LABEL_COLUMNS, check_same_prompt, is_tokens, take_tokens
-from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
+from anytune.data.shapes.turns import TurnReader, is_chat
 from anytune.data.shapes.values import as_text, is_blank, normalise_keys
 from anytune.errors import did_you_mean
 from anytune.recipe.objectives import Feedback
@@ -82,6 +82,7 @@ _ERRORS = word_set(
     "#Н/Д #ЗНАЧ! #ССЫЛКА! #ИМЯ? #ДЕЛ/0!"  # noqa: RUF001
 )
 _LONGEST_ERROR = 40
+WITHOUT_MEDIA = "If the answers do not depend on it, name the text columns with --columns"
 _TO_KEEP = "--blank-answers train would keep it"
 
 
@@ -99,6 +100,8 @@ class Interpreter:
     vocabulary: int = 0
     feedback: Feedback = "none"
     conventions: Conventions = field(default_factory=Conventions)
+    # Why the model cannot be given images; "" if it can.
+    why_no_images: str = "the model reads text alone"
 
     @cached_property
     def named(self) -> Columns:
@@ -118,14 +121,17 @@ class Interpreter:
 
         Returns an interpreter for the file, and its meanings of the sample.
         """
-        known = replace(self.conventions, answers=self.conventions.answers | answer_columns(rows))
+        has_images = self.conventions.has_images or (not self.why_no_images and any(map(self.images_of, rows)))
+        known = replace(
+            self.conventions, answers=self.conventions.answers | answer_columns(rows), has_images=has_images
+        )
         meanings = replace(self, conventions=replace(known, numbering=None)).meanings(rows)
         passages = known.passages | passages_among(meanings)
         classes = known.classes | classes_among((x.marks, x.prompt, x.answer) for x in meanings if x.marks)
         answers = [meaning.choice for meaning in meanings if meaning.choice]
         first = (self.columns or {}).get("first_choice")
         numbering = numbering_of(answers, frozenset({int(first)}) if first else known.numbering or ANY_NUMBERING)
-        fitted = replace(self, conventions=Conventions(passages, classes, numbering, known.answers))
+        fitted = replace(self, conventions=replace(known, passages=passages, classes=classes, numbering=numbering))
         is_unchanged = not answers and passages == known.passages and classes == known.classes
         return fitted, meanings if is_unchanged else fitted.meanings(rows)
 
@@ -137,15 +143,62 @@ class Interpreter:
                 meanings.append(self.interpret(row))
         return meanings
 
+    def images_of(self, row: Mapping[str, Any]) -> list[str]:
+        """The images in a row's columns, whether or not the model could be given them. A bad row has none."""
+        with suppress(RowError):
+            columns = self._image_columns(self.named.without_ignored(normalise_keys(row)))
+            return [name for names in columns.values() for name in names]
+        return []
+
+    def _image_columns(self, fields: Mapping[str, Any]) -> dict[str, list[str]]:
+        if self.named.images:
+            return {key: names_in(key, value) for key, value in self.named.named_images(fields).items()}
+        return image_columns(fields)
+
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
         """Interprets one row, or raises RowError."""
         fields = self.named.without_ignored(normalise_keys(row))
+        columns = self._image_columns(fields) if self.named.images or not self.why_no_images else {}
+        names = [name for found in columns.values() for name in found]
+        # Where a template of `columns` names an image's column, the image goes.
+        in_templates = {key: TAG * len(columns[key]) for key in self.named.used(fields) & columns.keys()}
+        fields = {key: x for key, x in fields.items() if key not in columns} | in_templates
+        meaning = self._meaning(row, fields, asks_by_image=bool(names) or self.conventions.has_images)
+        # A user who names the column that trains has chosen to leave out other media.
+        meaning.item = self._with_images(meaning.item, names, has_media=bool(meaning.named and media_field(fields)))
+        if meaning.rejected is not None:
+            meaning.rejected = self._with_images(meaning.rejected, names, has_media=False)
+        meaning.dropped = meaning.dropped or ("" if self.keeps_blanks else _why_unasked(meaning.item))
+        return meaning
+
+    def _with_images(self, item: Content, names: Sequence[str], has_media: bool) -> Content:
+        if not isinstance(item, Conversation):
+            if names:
+                raise ShapeError(
+                    "it has an image, and only a chat or an answer can be about one. "
+                    "Name its answer's column with --columns response=COLUMN"
+                )
+            return item
+        if names or item.images:
+            if self.why_no_images:
+                raise ShapeError(f"it has an image, and {self.why_no_images}")
+            return placed(item, names)
+        if tag := stray_tag((turn.content for turn in item.turns if turn.role == "user"), has_media):
+            cause = NO_AUDIO_OR_VIDEO if tag != TAG else self.why_no_images or "the row has no image"
+            raise RowError(f"a prompt has the placeholder {tag}, and {cause}")
+        return item
+
+    def _meaning(self, row: Mapping[str, Any], fields: dict[str, Any], asks_by_image: bool) -> Meaning:
+        """The meaning of a row's `fields`, which are without its images."""
         values = self.named.fill(fields) if self.columns and not self.named.missing(fields) else {}
         given = {use: (self.named.parts[use], value) for use, value in values.items()}
         used = self.named.used(fields) if given else set()
         # A user who names the column that trains has chosen to leave out media and rival answers.
         if not (names_answer := not given.keys().isdisjoint({"messages", "response", "chosen", "text"})):
-            refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
+            self._refuse_media(fields)
+        answer = ""
+        if asks_by_image and not self.named.missing(fields):
+            fields, answer = image_as_prompt(fields, given.keys(), used)
         parts = {use: part for use, part in given.items() if use not in JUDGEMENTS}
         if pair := find_pair(fields, given, used, self.conventions.answers, self.feedback == "pairs"):
             if "messages" in given and "chosen" not in given and self._ends_with_answer(*given["messages"]):
@@ -156,9 +209,16 @@ class Interpreter:
             if "chosen" in given:
                 parts["response"] = given["chosen"]
             meaning = self._one_answer(row, fields, parts, frozenset(parts), used, given.get("label"))
-        if given:
-            meaning.shape = MAPPED
+        meaning.shape = MAPPED if given else f"image/{answer}" if answer else meaning.shape
         return meaning
+
+    def _refuse_media(self, fields: Mapping[str, Any]) -> None:
+        """Refuses media that the model would not be shown. An image column that is left repeats one that it is."""
+        if key := media_field({key: x for key, x in fields.items() if self.why_no_images or not is_image_name(key)}):
+            raise RowError(
+                f"it has '{key}', and {self.why_no_images if is_image_name(key) else NO_AUDIO_OR_VIDEO}. "
+                + WITHOUT_MEDIA
+            )
 
     def _ends_with_answer(self, name: str, messages: Any) -> bool:
         return self._turns.read(name, messages, set())[-1].role == "assistant"
@@ -273,9 +333,6 @@ class Interpreter:
             )
         if meaning.is_whole_chat and chat.turns[-1].role != "assistant":
             refuse_rivals(unread)
-        prompts = (turn.content for turn in chat.turns if turn.role == "user")
-        if tag := placeholder_in(prompts, has_media=bool(meaning.named and media_field(normalise_keys(meaning.row)))):
-            raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
         return chat
 
     def _marked(
@@ -323,7 +380,7 @@ class Interpreter:
 
 
 def _why_blank(item: Content, cells: Iterable[Any]) -> str:
-    """Why a row with a blank or a spreadsheet's error for its answer or prompt is dropped, or "" if it has none."""
+    """Why a row with a blank or a spreadsheet's error for its answer is dropped, or "" if it has none."""
     turns = item.turns if isinstance(item, Conversation) else ()
     # An answer that the next one continues may be reasoning alone.
     roles_after = [*(turn.role for turn in turns[1:]), None]
@@ -331,8 +388,11 @@ def _why_blank(item: Content, cells: Iterable[Any]) -> str:
     for text in (*cells, *(turn.content for turn in answers)):
         if isinstance(text, str) and len(text) <= _LONGEST_ERROR and text.strip() in _ERRORS:
             return f"it has the spreadsheet error {text.strip()}; {_TO_KEEP}"
-    if any(is_blank(turn.content) and not turn.calls for turn in answers):
-        return f"an answer is blank; {_TO_KEEP}"
-    questions = [turn for turn in turns if turn.role == "user"]
+    is_unanswered = any(is_blank(turn.content) and not turn.calls for turn in answers)
+    return f"an answer is blank; {_TO_KEEP}" if is_unanswered else ""
+
+
+def _why_unasked(item: Content) -> str:
+    questions = [turn for turn in item.turns if turn.role == "user"] if isinstance(item, Conversation) else []
     is_unasked = len(questions) == 1 and questions[0].use == "context" and is_blank(questions[0].content)
     return f"its prompt is blank; {_TO_KEEP}" if is_unasked else ""

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from anytune.data.conversations import ShapeError
+from anytune.data.media import is_image_name
 from anytune.data.readers.rows import normalised, quoted, word_set
 from anytune.data.shapes import choices
 
@@ -53,6 +54,8 @@ _LABELS = word_set(
     "target rating stars grade priority type genre subject level difficulty annotations entities toxicity similarity"
 )
 
+_OF_AN_IMAGE = ("width", "height", "image_width", "image_height")
+
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 # A part with no columns here is found by its value, or only where the recipe names it.
 _CHAT_PARTS = {
@@ -67,6 +70,7 @@ _CHAT_NAMES = {"conversations": "ShareGPT", "contents": "Gemini"}
 KNOWN_COLUMNS = frozenset(
     {"input_ids", "chosen", "rejected", "context", "text", "instruction", "tools", "functions", "history", "system"}
     | {*CHATS, *PROMPTS, *RESPONSES, *REASONINGS[:3], "system_prompt"}
+    | {"image", "images", "image_path", "image_url", "file_name"}
 )
 
 _MAX_NAMED = 20
@@ -200,6 +204,30 @@ def _name(kind: _Kind, columns: Mapping[str, str]) -> str:
     if "prompt" in columns and "response" in columns and "choices" not in kind.needs:
         return f"{columns['prompt']}/{columns['response']}"
     return _CHAT_NAMES.get(columns.get("messages", ""), kind.name)
+
+
+def image_as_prompt(
+    fields: dict[str, Any], named: Collection[str], used: Collection[str]
+) -> tuple[dict[str, Any], str]:
+    """Gives a row whose image is all that it asks with an empty prompt, and a `response` from its one other column.
+
+    `named` are the parts that the recipe names, from the columns `used`. Also returns the name of that column.
+    """
+    asks = {*CHATS, *PROMPTS, "instruction", "input_ids"}
+    if {"messages", "prompt", "instruction", "text"} & set(named) or asks & fields.keys() - set(used):
+        return fields, ""
+    if {"response", "chosen"} & set(named) or any(x in RESPONSES or CHOSEN.fullmatch(x) for x in fields):
+        return fields | {"prompt": ""}, ""
+    others = [
+        x
+        for x in fields
+        if x not in (*used, *_SYSTEMS) and not (is_metadata(x) or x in _OF_AN_IMAGE or is_image_name(x))
+    ]
+    if len(others) != 1:
+        raise MisfitError(
+            f"it has an image, and it is not clear which of {columns_of(fields)} is the answer about that"
+        )
+    return {x: fields[x] for x in fields if x != others[0]} | {"prompt": "", "response": fields[others[0]]}, others[0]
 
 
 class MisfitError(ShapeError):

@@ -1,4 +1,4 @@
-"""Reads the parts of a message: its texts, reasoning, tool calls and results, and a row's tool definitions.
+"""Reads the parts of a message: its texts, images, reasoning, tool calls and results, and a row's tool definitions.
 
 The formats are those of OpenAI, ShareGPT, Anthropic, Gemini, Bedrock and xLAM.
 """
@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anytune.data.conversations import TEXT_ALONE, Call, RowError, Turn, is_media_part, media_field
+from anytune.data.conversations import IMAGE_MARK, Call, RowError, Turn
+from anytune.data.media import NO_AUDIO_OR_VIDEO, is_media_part, media_field
+from anytune.data.shapes.images import is_image_part, names_in
 from anytune.data.shapes.masks import TURN_MARKS, Piece, is_trained, split_by_detail
 from anytune.data.shapes.values import as_json_text, as_text, checked_json, is_blank, normalise_keys, parsed
 
@@ -43,13 +45,20 @@ class Parts:
     calls: list[Call] = field(default_factory=list)
     # Anthropic, Gemini and Bedrock put tools' results in the user's message.
     results: list[Turn] = field(default_factory=list)
+    # The name of the image at each IMAGE_MARK in `texts`. It is "" where a column of the row is to give it.
+    images: list[str] = field(default_factory=list)
+
+    def add_images(self, names: list[str], at: int) -> None:
+        """Puts images before or after all other pieces: `at` is 0, or the number of pieces."""
+        self.texts.insert(at, (IMAGE_MARK * len(names), True))
+        self.images = self.images + names if at else names + self.images
 
     @property
     def text(self) -> str:
         return "".join(text for text, _ in self.texts)
 
 
-def read_parts(key: str, content: Any) -> Parts:
+def read_parts(key: str, content: Any, is_question: bool = False) -> Parts:
     """Reads a message's content, which is a text or a list of parts. `key` is its field's name, for errors."""
     if not isinstance(content, (list, tuple)):
         return Parts([(as_text(key, content), True)])
@@ -58,8 +67,16 @@ def read_parts(key: str, content: Any) -> Parts:
         given = normalise_keys(part) if isinstance(part, Mapping) else {"text": part}
         fields = {name.replace("_", ""): value for name, value in given.items() if value is not None}
         name = media_field(given) or as_text("type", given.get("type") or _named_by_key(fields)).lower()
+        if is_image_part(name, given):
+            if not is_question:
+                raise RowError(f"a part of '{key}' is an image, which only a user's turn can have")
+            parts.add_images((names_in(name, given) or names_in(name, given.get(name))) or [""], len(parts.texts))
+            # Gemini's and Qwen's parts have no type, and one may hold both an image and a text.
+            if is_blank(given.get("text")):
+                continue
+            name = "text"
         if (kind := _KINDS.get(name.replace("_", ""))) is None:
-            raise RowError(f"a part of '{key}' is of type {reprlib.repr(name)}, and {TEXT_ALONE}")
+            raise RowError(f"a part of '{key}' is of type {reprlib.repr(name)}, and {NO_AUDIO_OR_VIDEO}")
         body, trains = fields.get(name.replace("_", "")), is_trained(given)
         if kind == "call":
             parts.calls += [replace(x, is_trained=trains and x.is_trained) for x in read_calls(name, body or part)]
@@ -96,7 +113,7 @@ def _result(fields: Mapping[str, Any]) -> Turn:
 
 
 def result_text(key: str, content: Any) -> str:
-    """A tool's result as text. It is written as JSON, unless it is a list of text parts or has a picture."""
+    """A tool's result as text. It is written as JSON, unless it is a list of text parts or has media."""
     entries = content if isinstance(content, list) else []
     is_text = entries and all(isinstance(x, dict) and x.keys() == {"type", "text"} for x in entries)
     if is_text or any(map(is_media_part, entries)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.examples import Task
+from anytune.data.media import without_embedded
 from anytune.data.readers.rows import normalised
 from anytune.data.shapes.advice import may_be_answer
 from anytune.data.shapes.asking import UNCLEAR_PROMPT, PromptReader, without_answer
@@ -68,8 +69,8 @@ class TaskReader:
             # Calls that the row shows after its question are for the model to make.
             end = max((index + 1 for index, turn in enumerate(chat.turns) if turn.role == "user"), default=None)
             chat = replace(chat, turns=chat.turns[:end], tools=self._tools)
-        prompt = list(map(message_of, chat.turns)) if asked.is_chat or self._tools else chat.turns[-1].content
-        return chat, Task(prompt=prompt, answer=answer, columns=row)
+        prompt = list(map(message_of, chat.turns)) if asked.is_chat or self._tools else chat.turns[-1].text
+        return chat, Task(prompt=prompt, answer=answer, columns=without_embedded(row) if chat.images else row)
 
     def left_out(self, rows: Sequence[Mapping[str, Any]]) -> tuple[set[str], list[str]]:
         """The columns that the prompts of these rows leave out, and those among them that may be part of the task."""
@@ -121,4 +122,4 @@ def message_of(turn: Turn) -> dict[str, Any]:
     """A turn as TRL gives it to a reward function."""
     calls = [{"type": "function", "function": {"name": x.name, "arguments": dict(x.arguments)}} for x in turn.calls]
     optional = {"name": turn.name, "reasoning_content": turn.reasoning, "tool_calls": calls}
-    return {"role": turn.role, "content": turn.content} | {key: x for key, x in optional.items() if x}
+    return {"role": turn.role, "content": turn.text} | {key: x for key, x in optional.items() if x}

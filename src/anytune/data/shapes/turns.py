@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from anytune.data.conversations import TEXT_ALONE, Role, RowError, Turn, media_field
+from anytune.data.conversations import Role, RowError, Turn
+from anytune.data.media import NO_AUDIO_OR_VIDEO, is_image_name, media_field
 from anytune.data.readers.rows import normalised
+from anytune.data.shapes.images import TAG, names_in
 from anytune.data.shapes.masks import (
     TURN_MARKS,
     answer,
@@ -80,7 +82,7 @@ class TurnReader:
             try:
                 for fields in self._one_speaker_each(normalise_keys(message)):
                     last = self._add(turns, fields, last)
-                    if others := fields.keys() - self._known:
+                    if others := {key for key in fields.keys() - self._known if not is_image_name(key)}:
                         others -= set(_CONTEXTS if turns[-1].role == "user" else ())
                         unused.update(f"{name}.{key}" for key in others if not is_blank(fields[key]))
             except RowError as error:
@@ -133,7 +135,7 @@ class TurnReader:
                 raise RowError(f"a {role} turn has {'a call' if parts.calls else 'reasoning'}, as only an answer can")
             if not (is_plain or self._trains_all) and asks_to_train(fields):
                 raise RowError(f"a {role} turn is marked to be trained. Pass --train-on all, or remove the mark")
-            turn = Turn(role, parts.text, use="answer" if trains else "masked")
+            turn = Turn(role, parts.text, use="answer" if trains else "masked", images=tuple(parts.images))
             turn = replace(turn, untrained=masks) if trains and (masks := untrained_spans(parts.texts)) else turn
         elif is_call and last is not None and not (parts.text or parts.thoughts):
             # ShareGPT gives a call a message of its own, where templates expect it in the assistant's turn.
@@ -168,7 +170,9 @@ class TurnReader:
         if role == "tool" and "parts" not in fields:
             return Parts([(result_text(key, content), True)])
         may_lack = role == "system" or not fields.keys().isdisjoint((*self._content_keys, *CALL_KEYS, *_REASONING))
-        return Parts([("", True)]) if content is None and role != "user" and may_lack else read_parts(key, content)
+        if content is None and role != "user" and may_lack:
+            return Parts([("", True)])
+        return read_parts(key, content, is_question=role == "user")
 
     def _speaker(self, fields: Mapping[str, Any]) -> str:
         """The message's role as its format spells it: a key of `ROLES`."""
@@ -187,8 +191,13 @@ class TurnReader:
 
 
 def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bool) -> None:
-    """Adds to `parts` what a message has beside its role and content: calls, reasoning, contexts and masks."""
-    refuse_media(fields)
+    """Adds to `parts` what a message has beside its role and content: images, calls, reasoning, contexts and masks."""
+    images = {key: names_in(key, x) for key, x in fields.items() if role == "user" and is_image_name(key)}
+    if key := media_field({key: x for key, x in fields.items() if key not in images}):
+        raise RowError(
+            f"it has '{key}', "
+            + ("which only a user's turn can have" if is_image_name(key) else f"and {NO_AUDIO_OR_VIDEO}")
+        )
     parts.texts = split_by_detail(parts.texts, fields)
     parts.calls += [call for name in CALL_KEYS if name in fields for call in read_calls(name, fields[name])]
     if name := next((name for name in _REASONING if not is_blank(fields.get(name))), ""):
@@ -197,12 +206,10 @@ def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bo
     if role == "user":
         contexts = [passage_text(name, fields[name]) for name in _CONTEXTS if not is_blank(fields.get(name))]
         parts.texts[:0] = [(f"{text}\n\n", True) for text in contexts if text not in parts.text]
+    if names := [name for found in images.values() for name in found]:
+        parts.texts = [(text.replace(f"{TAG}\n", "").replace(TAG, ""), flag) for text, flag in parts.texts]
+        parts.add_images(names, 0)
     if not trains:
         parts.texts = [(text, False) for text, _ in parts.texts]
         parts.thoughts = [(text, False) for text, _ in parts.thoughts]
         parts.calls = [replace(call, is_trained=False) for call in parts.calls]
-
-
-def refuse_media(fields: Mapping[str, Any], advice: str = "") -> None:
-    if key := media_field(fields):
-        raise RowError(f"it has '{key}', and {TEXT_ALONE}{advice}")

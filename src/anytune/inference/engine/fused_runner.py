@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anytune.hardware.device import describe, send
+from anytune.images.spans import prefix_keys
 from anytune.inference.engine.rows import Row
 from anytune.inference.engine.slots import Slots
 from anytune.model_types import CausalLM
-from anytune.models.families import is_recurrent
+from anytune.models.families import is_recurrent, known_family
 from anytune.models.fused.decoding import CachedDecoder
 from anytune.models.rotary import frequencies_key
+from anytune.models.vision import features_of
 from anytune.nn.kv_cache import Segment, Step
 from anytune.ops.layout import rounded_size
 from anytune.ops.losses import LogitTransform
@@ -43,14 +45,17 @@ class FusedRunner:
         self._decoder = CachedDecoder(model, transform, plan.cache_tokens + 1, plan.rows + 1, plan.prepacks)
         self._plan, self._slots, self._places = plan, Slots(plan.cache_tokens), list(range(plan.rows))
         self._tree_of, self._shares = frequencies_key(model.get_decoder().config), not is_recurrent(model.get_decoder())
+        self._has_blocks = known_family(model.get_decoder()).images_both_ways != "none"
         self._rounds = describe(self._decoder.device).compiles_each_shape
         self._cached: dict[Row, _Cached] = {}
+        # By digest, the features of the images that running rows have yet to get past.
+        self._model, self._features = model, dict[str, Tensor]()
 
     def admit(self, row: Row) -> bool:
         """Give the row slots for its tokens, if the running rows can then still grow for a while."""
         tokens = row.tokens
         # A row computes its last token itself, for the logits.
-        shared = tokens[:-1] if self._shares else []
+        shared = prefix_keys(tokens, row.request.images)[:-1] if self._shares else []
         spare = len(tokens) - len(shared) + _RUN * len(self._cached)
         if (found := self._slots.share(self._tree_of(len(tokens)), shared, spare)) is None:
             return False
@@ -97,22 +102,30 @@ class FusedRunner:
         if prefill:
             # The layers cannot end with no token at all.
             keep = send(torch.tensor(ends or [0], device="cpu"), device)
-        return ready, self._decoder.logits(send(torch.tensor(ids, device="cpu"), device), step, keep)[: len(ready)]
+        features = features_of(self._model, step.layout.images, self._features)
+        if self._features:
+            ahead = {x.image.digest for row in rows for x in row.request.images if x.end > self._cached[row].computed}
+            self._features = {digest: x for digest, x in self._features.items() if digest in ahead}
+        logits = self._decoder.logits(send(torch.tensor(ids, device="cpu"), device), step, keep, features)
+        return ready, logits[: len(ready)]
 
     def _segments(self, rows: Sequence[Row]) -> tuple[dict[Row, Segment], dict[Row, Segment]]:
         """What this step computes of prompts, and of rows that lack only their last token."""
         prefill, decode, left = {}, {}, self._plan.step_tokens
         for row in rows:
-            cached, length = self._cached[row], len(row.tokens)
+            cached, length, images = self._cached[row], len(row.tokens), row.request.images
             # Of the rows that share a token, the first to get there computes it.
             while cached.computed < length - 1 and self._slots.is_filled(int(cached.slots[cached.computed])):
                 cached.computed += 1
             if (start := cached.computed) == length - 1:
                 cached.computed = length
-                decode[row] = Segment(cached.slots[:length], start, length, cached.place)
-            elif left:
-                cached.computed = end = min(length, start + left)
-                prefill[row] = Segment(cached.slots[:end], start, length, cached.place)
+                decode[row] = Segment(cached.slots[:length], start, length, cached.place, images)
+            elif left > 0:
+                end = min(length, start + left)
+                # Tokens that see each other have to be computed in one step.
+                blocks = (run for span in images if self._has_blocks for run in span.placeholders)
+                cached.computed = end = next((run.stop for run in blocks if end in run[1:]), end)
+                prefill[row] = Segment(cached.slots[:end], start, length, cached.place, images)
                 self._slots.fill(cached.slots[start:end].tolist())
                 left -= end - start
         return prefill, decode

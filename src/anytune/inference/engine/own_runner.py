@@ -16,12 +16,15 @@ from transformers import DynamicCache
 
 from anytune.hardware.device import send
 from anytune.hardware.self_tests import agree
+from anytune.images.spans import Spans
 from anytune.inference.engine.rows import Request, Row
 from anytune.model_types import CausalLM
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.own_layers import vocabulary_sizes, why_self_test_fails
 from anytune.models.rotary import depends_on_length, forget_longer_rows
+from anytune.models.vision import known_vision, vision_of
 from anytune.nn.instances import parameter_names, running_device
+from anytune.ops.image_layout import positions_on_axes
 from anytune.planner.generation import GenerationPlan
 
 # Each new token makes a new shape, for which cuDNN's attention would take a second to build a plan.
@@ -33,14 +36,22 @@ _Layers = list[tuple[Tensor, Tensor]]
 
 
 @sdpa_kernel(_NOT_CUDNN)
-def _call(model: CausalLM, ids: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any) -> tuple[Tensor, Any]:
-    """The logits after each row's new `ids`, and the cache. With those, the rows have these lengths."""
+def _call(
+    model: CausalLM, ids: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any, images: Spans = ()
+) -> tuple[Tensor, Any]:
+    """The logits after each row's new `ids`, and the cache. With those, the rows have these lengths.
+
+    Only a single row may have `images`.
+    """
     device, names = running_device(model.get_input_embeddings()), parameter_names(model)
     name = next((x for x in _CACHE_NAMES if x in names), "")
     positions = torch.arange(-max(lengths), 0, device="cpu") + torch.tensor(lengths, device="cpu")[:, None]
     given = {"input_ids": torch.tensor(ids, device="cpu"), "position_ids": positions[:, -len(ids[0]) :]}
     given |= {"attention_mask": (positions >= 0).long()} if len(set(lengths)) > 1 else {}
+    if images and images[0].grid:
+        given["position_ids"] = torch.from_numpy(positions_on_axes(images, range(lengths[0])[-len(ids[0]) :]))[:, None]
     arguments: dict[str, Any] = {key: send(x, device) for key, x in given.items() if key in names or key == "input_ids"}
+    arguments |= known_vision(model).own_arguments(arguments["input_ids"], images) if images and cache is None else {}
     arguments |= {"logits_to_keep": 1} if "logits_to_keep" in names else {}
     arguments |= {name: cache} if name and cache is not None else {}
     output = model(**arguments, use_cache=bool(name), return_dict=True)
@@ -64,14 +75,15 @@ class SingleRunner:
         del self._cache_of[row]
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Tensor]:
-        (row,), model = rows, self._model
+        (row,), model, images = rows, self._model, rows[0].request.images
         forget_longer_rows(model, len(row.tokens))
         if not self._caches:
             ids = send(torch.tensor([row.tokens], device="cpu"), running_device(model.get_input_embeddings()))
+            arguments = known_vision(model).own_arguments(ids, images) if images else {"input_ids": ids}
             with sdpa_kernel(_NOT_CUDNN):
-                return [row], model(input_ids=ids, use_cache=False, return_dict=True).logits[:, -1].float()
-        cache = self._cache_of[row]
-        logits, self._cache_of[row] = _call(model, [row.tokens[0 if cache is None else -1 :]], [len(row.tokens)], cache)
+                return [row], model(**arguments, use_cache=False, return_dict=True).logits[:, -1].float()
+        new = row.tokens[0 if (cache := self._cache_of[row]) is None else -1 :]
+        logits, self._cache_of[row] = _call(model, [new], [len(row.tokens)], cache, images)
         return [row], logits
 
 
@@ -189,6 +201,8 @@ def why_no_batches(model: CausalLM) -> str:
     config = model.config.get_text_config(decoder=True)
     if compute_of(model).reference:
         return "kernels is 'reference'"
+    if vision_of(model) is not None:
+        return "its own code is given one row's images at a time"
     if depends_on_length(config):
         return "its RoPE depends on the longest row of a batch"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

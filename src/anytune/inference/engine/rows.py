@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anytune.data.chat.generation import before_any_start
+from anytune.images.spans import Spans
 from anytune.inference.completion import Completion
 from anytune.inference.sampling import GREEDY, Sampling
 
@@ -52,6 +53,7 @@ class Request:
     top_logprobs: int = 0
     # The temperature at which log-probabilities are recorded.
     logprob_temperature: float = 1.0
+    images: Spans = ()
 
 
 class Row:

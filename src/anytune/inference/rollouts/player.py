@@ -45,8 +45,7 @@ class Rollout:
     def row(self) -> Example:
         """The prompt and the completion, with the sampled tokens trained."""
         labels = [IGNORED if x is None else token for token, x in zip(self.ids, self.logprobs, strict=True)]
-        prompt = list(self.prompt.input_ids)
-        return Example(self.prompt.origin, prompt + self.ids, [IGNORED] * len(prompt) + labels)
+        return self.prompt.continued(self.ids, labels)
 
 
 class Player:
@@ -74,7 +73,8 @@ class Player:
     def _request(self, rollout: Rollout) -> Request:
         replies = self._encoder.replies_with_tools if self.toolbox else self._encoder.replies
         stops = Stops(replies.stop_ids, replies.stop_texts)
-        return Request([*rollout.prompt.input_ids, *rollout.ids], self._room(rollout), stops, rollout.sampling)
+        ids = [*rollout.prompt.input_ids, *rollout.ids]
+        return Request(ids, self._room(rollout), stops, rollout.sampling, images=rollout.prompt.images)
 
     def _extend(self, rollout: Rollout, more: Sampled) -> None:
         replies = self._encoder.replies_with_tools if self.toolbox else self._encoder.replies

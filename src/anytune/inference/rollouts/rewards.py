@@ -137,6 +137,9 @@ class Rewards:
         row = {**dict.fromkeys(self._columns), "answer": task["answer"], **task["columns"], "prompts": task["prompt"]}
         # A function may change what it is given.
         keywords: dict[str, Any] = {key: [copy.deepcopy(x) for _ in group] for key, x in row.items() if key != "prompt"}
+        if pixels := [span.image.pixels() for span in group[0].prompt.images]:
+            # As in TRL, these columns are PIL images.
+            keywords |= {"images": [list(pixels) for _ in group], "image": [pixels[0]] * len(group)}
         keywords |= {
             "completions": list(map(completion, group)),
             "completion_ids": [list(x.ids) for x in group],

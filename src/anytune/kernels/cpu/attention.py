@@ -24,7 +24,9 @@ class Call:
     cap: float
 
 
-def attention_tables(spans: Sequence[Sequence[range]], heads: int, kv_heads: int) -> tuple[Tensor, Tensor]:
+def attention_tables(
+    spans: Sequence[Sequence[range]], heads: int, kv_heads: int, is_causal: bool = True
+) -> tuple[Tensor, Tensor]:
     """The kernels' tiles of queries and spans of keys. `spans` has the keys that each segment sees, its own last."""
     # Tiles shrink where there would be too few to share out evenly.
     fair = sum(len(seen[-1]) for seen in spans) * heads // (8 * torch.get_num_threads())
@@ -32,7 +34,8 @@ def attention_tables(spans: Sequence[Sequence[range]], heads: int, kv_heads: int
     tiles, token, first_span = [], 0, 0
     for *earlier, own in spans:
         start, queries = sum(map(len, earlier)), len(own) * heads // kv_heads
-        tiles += [(token, start, first_span, i, min(size, queries - i)) for i in range(0, queries, size)]
+        segment = token, start if is_causal else start + len(own), first_span, start + len(own)
+        tiles += [(*segment, i, min(size, queries - i)) for i in range(0, queries, size)]
         token, first_span = token + len(own), first_span + len(earlier) + 1
     ends = [(span.start, span.stop) for seen in spans for span in seen]
     return torch.tensor(tiles, dtype=torch.int32, device="cpu"), torch.tensor(ends, dtype=torch.int32, device="cpu")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anytune.model_types import CausalLM
 from anytune.models.linears import compute_of
+from anytune.models.towers import vision_towers
 from anytune.models.vocabulary import embedding_and_head, is_tied
 from anytune.nn.compute import CastsMasters, ComputesAsFrozen
 from anytune.nn.embedding import AdaptableEmbedding
@@ -55,11 +56,17 @@ def text_parameters(model: CausalLM) -> dict[str, Tensor]:
     return {name: x for name, x in model.named_parameters(remove_duplicate=False) if x in inside}
 
 
+def tower_parameters(model: CausalLM) -> dict[str, Tensor]:
+    """The parameters of the vision tower and its projector, if the model has them."""
+    return {name: x for path, tower in vision_towers(model).items() for name, x in tower.named_parameters(path)}
+
+
 def biases_of(model: CausalLM, setting: str, adapted: Collection[str]) -> list[str]:
     """The parameters that PEFT's `bias` setting trains."""
-    names = [name for name in text_parameters(model) if name.endswith(".bias")]
     # A router's adapter goes by the name of its weight.
-    owners = {name.removesuffix(".weight") for name in adapted}
+    owners, tower = {name.removesuffix(".weight") for name in adapted}, tower_parameters(model)
+    trains_vision = any(f"{owner}.weight" in tower for owner in owners)
+    names = [name for name in (*text_parameters(model), *(tower if trains_vision else ())) if name.endswith(".bias")]
     return [x for x in names if setting == "all" or (setting == "lora_only" and x.removesuffix(".bias") in owners)]
 
 

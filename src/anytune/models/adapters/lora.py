@@ -20,7 +20,7 @@ from anytune.models.adapters.full_weights import (
 )
 from anytune.models.adapters.token_rows import Rows, TokenRows, attach_rows, attached_rows, why_rows_do_not_fit
 from anytune.models.linears import features, find_linears
-from anytune.models.towers import in_absent_tower
+from anytune.models.towers import in_absent_tower, vision_towers
 from anytune.models.vocabulary import embedding_and_head, is_tied, vocabulary_size
 from anytune.nn.embedding import AdaptableEmbedding
 from anytune.nn.experts import AdaptableParameters, FastExperts, is_stored_transposed, stack_names
@@ -176,6 +176,7 @@ def beyond_plain_lora(model: CausalLM, lora: Lora) -> str:
 def check_fit(model: CausalLM, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a meta model."""
     text_modules = {*model.get_decoder().modules(), *embedding_and_head(model).values()}
+    text_modules.update(module for tower in vision_towers(model).values() for module in tower.modules())
     outside = [name for name, x in find_linears(model).items() if x not in text_modules]
     owners = {name.rpartition(".")[0]: name for name, weights in lora.modules.items() if weights.is_parameter}
     outside += [owners[name] for name, x in model.named_modules() if name in owners and x not in text_modules]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from anytune.errors import InputError
 from anytune.model_types import CausalLM
-from anytune.models.adapters.full_weights import FullWeights, biases_of, text_parameters
+from anytune.models.adapters.full_weights import FullWeights, biases_of, text_parameters, tower_parameters
 from anytune.models.adapters.lora import Lora, LoraWeights, generator_for, lora_shapes, new_lora
-from anytune.models.adapters.targets import last_names, resolve_modules_to_save, resolve_targets
+from anytune.models.adapters.targets import last_names, resolve_modules_to_save, resolve_targets, tower_targets
 from anytune.models.linears import is_transposed
 from anytune.models.loading.source import ModelSource
 from anytune.models.parts import weights_present
@@ -38,13 +38,14 @@ class Method:
     init: str
     modules_to_save: Sequence[str] | None
     bias: str
+    train_vision: bool = False
 
     def shapes(self, model: CausalLM, stored: torch.dtype = torch.float32) -> Lora:
         """What trains on a model or meta model, as meta tensors. Fully trained weights have the dtype `stored`."""
-        own = text_parameters(model)
+        own = text_parameters(model) | tower_parameters(model)
         if self.method == "full":
             lora, full = Lora(), FullWeights(is_model=True)
-            names = _distinct_text_parameters(model)
+            names = self._every_weight(model)
         else:
             full = FullWeights(modules=resolve_modules_to_save(model, self.modules_to_save or ()), bias=self.bias)
             adapted = self._adapted(model, full)
@@ -58,8 +59,13 @@ class Method:
         values = {name: torch.empty(own[name].shape, dtype=stored, device="meta") for name in names}
         return replace(lora, rslora=self.rslora and bool(lora.modules), full=replace(full, values=values))
 
+    def _every_weight(self, model: CausalLM) -> list[str]:
+        """What a full fine-tune trains. A tied weight comes once."""
+        own = text_parameters(model) | (tower_parameters(model) if self.train_vision else {})
+        return [name for name, _ in model.named_parameters() if name in own]
+
     def _adapted(self, model: CausalLM, full: FullWeights) -> list[str]:
-        names = resolve_targets(model, self.targets)
+        names = resolve_targets(model, self.targets) + (tower_targets(model) if self.train_vision else [])
         if not (adapted := [name for name in names if not full.holds(name)]):
             raise InputError("Every target is among modules_to_save, so nothing is adapted. Use --method full instead.")
         if both := [name for name in names if full.holds(name)]:
@@ -81,7 +87,7 @@ class Method:
             with weights_present(model.get_submodule(name)):
                 lora.modules[name] = self._initialised_from_base(model, lora, name, seed, originals, meta_model)
         # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
-        names = _distinct_text_parameters(model) if shapes.full.is_model else list(shapes.full.values)
+        names = self._every_weight(model) if shapes.full.is_model else list(shapes.full.values)
         return replace(lora, full=replace(shapes.full, values={name: originals(name) for name in names}))
 
     def _initialised_from_base(
@@ -112,11 +118,6 @@ def check_loftq(source: ModelSource, is_quantized: bool) -> None:
         )
     if not is_quantized:
         raise InputError("init 'loftq' undoes the error of quantising, but the base is not quantised. Set quantize.")
-
-
-def _distinct_text_parameters(model: CausalLM) -> list[str]:
-    own = text_parameters(model)
-    return [name for name, _ in model.named_parameters() if name in own]
 
 
 def _refuse_buffers(model: CausalLM, full: FullWeights) -> None:

@@ -9,10 +9,10 @@ from torch import nn
 from anytune.errors import InputError, did_you_mean
 from anytune.internals import own_parameters
 from anytune.model_types import CausalLM
-from anytune.models.adapters.full_weights import text_parameters
+from anytune.models.adapters.full_weights import text_parameters, tower_parameters
 from anytune.models.adapters.lora import Lora
 from anytune.models.experts import expert_stacks, routers, unsupported_experts
-from anytune.models.linears import decoder_linears, find_linears, without_gradient
+from anytune.models.linears import decoder_linears, find_linears, tower_linears, without_gradient
 from anytune.models.towers import absent_modules, in_absent_tower
 from anytune.models.vocabulary import embedding_and_head
 
@@ -61,6 +61,12 @@ def resolve_targets(model: CausalLM, targets: str | Sequence[str]) -> list[str]:
             raise InputError(f"Target '{target}' matches no linear layer of the model.{choices}")
         chosen.update(found)
     return [name for name in (*adaptable, *parameters) if name in chosen]
+
+
+def tower_targets(model: CausalLM) -> list[str]:
+    """What `train_vision` adapts: the linear layers of the tower and its projector, and Gemma 3's bare projection."""
+    projections = [name for name in tower_parameters(model) if name.endswith("projection_weight")]
+    return [*tower_linears(model), *projections]
 
 
 def _routers_weights(modules: dict[str, nn.Module], routing: set[nn.Module], linears: Collection[str]) -> list[str]:

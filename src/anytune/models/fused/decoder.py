@@ -24,12 +24,12 @@ from anytune.models.families import (
     why_mlp_not_fused,
     why_not_fused,
 )
+from anytune.models.fused.features import Features, after_layer, embed
 from anytune.models.fused.layer import (
     convolution_of,
     end_stream,
     needs_side_input,
     run_layer,
-    side_input_of,
     side_inputs_by_layer,
     start_stream,
 )
@@ -73,13 +73,14 @@ class _FlatLayer:
 class FlatDecoder:
     """Mixin for a decoder that has passed the self-test of the fused blocks."""
 
-    def forward(self: Any, *args: Any, flat_batch: FlatBatch | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self: Any, *args: Any, flat_batch: FlatBatch | None = None, features: Features | None = None, **kwargs: Any
+    ) -> Any:
         """With `flat_batch`, return the final hidden states of the positions that have a label."""
         if flat_batch is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        ids = flat_batch.input_ids
-        x, side = self.embed_tokens(ids), side_input_of(self, self.family, ids)
-        return self.run_flat(x, flat_batch.layout, flat_batch.label_positions, side=side, **kwargs)
+        x, side = embed(self, flat_batch.input_ids, features)
+        return self.run_flat(x, flat_batch.layout, flat_batch.label_positions, side=side, features=features, **kwargs)
 
     def run_flat(
         self: Any,
@@ -89,6 +90,7 @@ class FlatDecoder:
         recompute: Recompute | None = None,
         prefix_cache: PrefixKVCache | None = None,
         side: Tensor | None = None,
+        features: Features | None = None,
     ) -> Tensor:
         """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`.
 
@@ -113,6 +115,7 @@ class FlatDecoder:
                     more = [] if side is None else [sides[index]]
                 if isinstance(x := layer(x, *more, flat=flat), tuple):
                     x, *keys[rope] = x
+                x = after_layer(x, features, flat)
             return end_stream(self, family, x)
 
     def why_not_flat(self: Any, drops_padding: bool) -> str:

@@ -22,6 +22,7 @@ from anytune.models.families import (
     reuses_keys,
 )
 from anytune.models.fused.decoder import FlatDecoder
+from anytune.models.fused.features import Features, after_layer, embed
 from anytune.models.fused.layer import (
     any_mlp,
     convolution_of,
@@ -31,13 +32,13 @@ from anytune.models.fused.layer import (
     read_attention,
     read_mlp,
     scoring_of,
-    side_input_of,
     side_inputs_by_layer,
     start_stream,
 )
 from anytune.models.fused.reading import UnreadableError
 from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import angles_of, query_scales, rope_of_layer, rotary_of
+from anytune.models.vision import vision_of
 from anytune.nn.bound import Block, bind_attention, bind_mlp, example_like
 from anytune.nn.compute import autocast_to
 from anytune.nn.instances import has_hooks, must_be_called, running_device
@@ -55,6 +56,8 @@ def why_no_fused_decoding(model: CausalLM, longest_row: int) -> str:
         return "its layers are not fused"
     if reason := decoder.why_not_flat(drops_padding=True):
         return reason
+    if (vision := vision_of(model)) is not None and vision.why_not_fused:
+        return vision.why_not_fused
     if any(has_hooks(module) for module in (model, model.base_model, model.get_decoder())):
         return "it has a hook"
     if not isinstance(head, FastLinear) or head.projection() is None or must_be_called(head):
@@ -116,7 +119,8 @@ class CachedDecoder:
         self._family, self._dtype, self._transform = known_family(decoder), matmul_dtype(decoder), transform
         head: Any = model.get_output_embeddings()
         self.device = running_device(head)
-        stream = self._embedded(torch.zeros(1, dtype=torch.int64, device=self.device))
+        embedded = decoder.embed_tokens(torch.zeros(1, dtype=torch.int64, device=self.device))
+        stream = start_stream(decoder, self._family, embedded, self._dtype)
         self._layers: list[_Layer] = []
         self._states: list[Tensor] = []
         by_rope: dict[str | None, list[Tensor]] = {}
@@ -142,9 +146,6 @@ class CachedDecoder:
         are_usual = all(x.blocks for x in self._layers) and not (self._states or self._family.scales_queries)
         self.graphs = Graphs(are_usual and stream.is_cpu)
 
-    def _embedded(self, ids: Tensor) -> Tensor:
-        return start_stream(self._decoder, self._family, self._decoder.embed_tokens(ids), self._dtype)
-
     def _blocks(self, layer: DecoderLayer, flat: CachedContext, stream: Tensor) -> tuple[Block, Block] | None:
         """Each block is bound to its weights if it is of the usual kind, and otherwise runs as it does in training."""
         family = self._family
@@ -166,7 +167,7 @@ class CachedDecoder:
         for states in self._states:
             states[place].zero_()
 
-    def logits(self, ids: Tensor, step: Step, keep: Tensor | None) -> Tensor:
+    def logits(self, ids: Tensor, step: Step, keep: Tensor | None, features: Features | None = None) -> Tensor:
         """The fp32 logits after each of the step's tokens, or after those at `keep`."""
         decoder, family, layout = self._decoder, self._family, step.layout
         angles = {rope: angles_of(rotary_of(decoder), rope, layout) for rope in {x.rope for x in self._layers}}
@@ -182,11 +183,13 @@ class CachedDecoder:
                     x = blocks[1](blocks[0](x))
                 elif isinstance(x := layer(x, side, *(keys[rope] if reuses else ()), flat=flat), tuple):
                     x, *keys[rope] = x
+                x = after_layer(x, features, flat)
             return x
 
         with autocast_to(self.device, None):
-            x = self._embedded(ids)
-            sides = side_inputs_by_layer(decoder, family, x, side_input_of(decoder, family, ids))
+            x, side = embed(decoder, ids, features)
+            x = start_stream(decoder, family, x, self._dtype)
+            sides = side_inputs_by_layer(decoder, family, x, side)
             if step.only_decodes:
                 turns = [tensor for each in angles.values() if each for tensor in (each.cos, each.sin)]
                 x = self.graphs.run(functools.partial(through_layers, x), [x, *step.tables, *turns])

@@ -116,7 +116,8 @@ def mixer_block(
 
 def scoring_of(layer: DecoderLayer, family: Family, window: int | None) -> Scoring:
     mixer = layer.self_attn
-    return Scoring(mixer.scaling, window, family.cap(mixer.config), mixer.sinks if family.has_sinks else None)
+    sinks, both_ways = mixer.sinks if family.has_sinks else None, family.both_ways(mixer.config, window)
+    return Scoring(mixer.scaling, window, family.cap(mixer.config), sinks, both_ways=both_ways)
 
 
 def _head_norm_names(layer: DecoderLayer, family: Family) -> tuple[str, ...]:

@@ -184,7 +184,7 @@ def group_keys(meta_model: CausalLM, keys: Iterable[str], rules: list[Any] | Non
 def fingerprint(source: ModelSource) -> str:
     """A digest of the model's config and weights, to recognise the same base later."""
     config, ignored = source.read_json("config.json"), ("transformers_version", "_name_or_path")
-    return _digest(source, {key: x for key, x in config.items() if key not in ignored})
+    return _digest(source.without_tower, {key: x for key, x in config.items() if key not in ignored})
 
 
 def computation_fingerprint(source: ModelSource) -> str:
@@ -194,7 +194,12 @@ def computation_fingerprint(source: ModelSource) -> str:
         kept = {key.removeprefix("torch_"): x for key, x in config.items() if not _IRRELEVANT_KEY.fullmatch(key)}
         return {key: relevant(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
-    return _digest(source, relevant(source.read_json("config.json")))
+    return _digest(source.without_tower, relevant(source.read_json("config.json")))
+
+
+def vision_fingerprint(source: ModelSource) -> str:
+    """A digest of the image processor's settings, and of the weights with the vision tower's."""
+    return _digest(source, {"processor": source.processor_settings()})
 
 
 def _digest(source: ModelSource, config: dict[str, Any]) -> str:

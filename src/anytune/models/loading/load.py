@@ -37,6 +37,7 @@ from anytune.models.overflow import keep_stream_in_range, upcast_if_probe_overfl
 from anytune.models.own_layers import probe_batch, runs
 from anytune.models.parts import Parts
 from anytune.models.towers import leave_out_towers, without_towers
+from anytune.models.vision import Vision, narrow_tower_weights
 from anytune.models.vocabulary import place_large_tables
 from anytune.nn.compute import Compute
 from anytune.nn.linear import QuantizedLinear
@@ -83,7 +84,7 @@ def read_model(
             config=meta_model.config,
             state_dict=without_towers(tensors, meta_model),
             dtype=read_as,
-            quantization_config=_StorageConfig(storage, quantize, set(packed), parts),
+            quantization_config=_StorageConfig(storage, quantize, set(packed), parts, source.sees),
             # On a GPU, transformers would otherwise download kernels that have had no self-test.
             use_kernels=False,
             output_loading_info=True,
@@ -103,6 +104,8 @@ def read_model(
     # `join_weights` replaces weights, and these references would keep the old ones alive.
     storer.stored.clear()
     adopt_model(model, compute)
+    if source.sees:
+        vars(model)["vision"] = Vision(model, source.processor)
     _cast_and_move_the_rest(model, read_as, storage, placed)
     if storage.narrow_vocabulary:
         for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
@@ -125,11 +128,13 @@ def read_model(
 class _StorageConfig(QuantizationConfigMixin):
     """Carries the `Storage` through `from_pretrained` to `_Storer`."""
 
-    def __init__(self, storage: Storage, quantize: Quantizer, packed: set[str], parts: Parts | None) -> None:
+    def __init__(
+        self, storage: Storage, quantize: Quantizer, packed: set[str], parts: Parts | None, sees: bool
+    ) -> None:
         self.quant_method, self.storage, self.quantize, self.packed = _METHOD, storage, quantize, packed
         # A closure, since transformers would deep-copy `parts` along with this config.
         self.set_aside = lambda name, stored: parts.set_aside(name, stored) if parts else stored
-        self.in_parts = set(parts.owners if parts else ())
+        self.in_parts, self.sees = set(parts.owners if parts else ()), sees
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -145,14 +150,14 @@ class _Storer(HfQuantizer, ConversionOps):
         return False
 
     def _process_model_before_weight_loading(self, model: CausalLM, **_: Any) -> None:
-        leave_out_towers(model)
-        self.owners = weights_to_store(model)
-        self.shapes = {name: model.get_parameter(name).shape for name in self.owners}
+        leave_out_towers(model, self.quantization_config.sees)
+        self.owners, self.in_tower = weights_to_store(model), set(narrow_tower_weights(model))
+        self.shapes = {name: model.get_parameter(name).shape for name in (*self.owners, *self.in_tower)}
         self.stored: dict[str, StoredWeight] = {}
         self.misshapen: list[str] = []
 
     def param_needs_quantization(self, model: CausalLM, param_name: str, **_: Any) -> bool:
-        return param_name in self.owners or param_name in self.quantization_config.in_parts
+        return param_name in self.shapes or param_name in self.quantization_config.in_parts
 
     def get_quantize_ops(self) -> "_Storer":
         return self
@@ -161,9 +166,11 @@ class _Storer(HfQuantizer, ConversionOps):
         results, config = {}, self.quantization_config
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
-            if name in self.owners:
+            if name in self.shapes:
                 if weight.shape != self.shapes[name]:
                     self.misshapen.append(name)
+                elif name in self.in_tower:
+                    self.stored[name] = config.storage.unquantized(weight)
                 elif name not in config.packed:
                     stored = config.storage.store(self.owners[name], weight, config.quantize)
                     self.stored[name] = config.set_aside(name, stored)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +17,8 @@ from transformers.utils import logging as transformers_logging
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.host import collector_paused
+from anytune.images.families import why_no_images
+from anytune.images.processor import Processor
 from anytune.model_types import CausalLM, ModelConfig, Tokenizer
 from anytune.models.loading.folders import (
     has_only_unquantized_weights,
@@ -38,12 +40,13 @@ from anytune.models.loading.hub import (
 from anytune.models.loading.model_class import auto_class, names_remote_code, why_not_trainable
 from anytune.models.loading.original_llama import OriginalLlama, original_shards, read_original_llama
 from anytune.models.loading.quantization import PackedFormat, quantization_key, read_format, unsupported_quantization
-from anytune.models.rotary import rope_kinds
-from anytune.models.towers import leave_out_towers
+from anytune.models.rotary import depends_on_length, rope_kinds
+from anytune.models.towers import leave_out_towers, vision_towers
 from anytune.notices import notify_once
 
 # Where older multimodal checkpoints have their chat template, which only a processor reads.
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # A tokenizer that needs no vocabulary file, such as ByT5's, has a token for each byte.
 _BYTE_TOKENS = 256
 
@@ -66,6 +69,9 @@ class ModelSource:
     rope_scaling: dict[str, Any] | None = None
     # Whether config.json ties the head although the checkpoint has a separate one. `config` is corrected.
     is_falsely_tied: bool = False
+    # Whether the model is built with its vision tower, and the recipe's settings for its image processor.
+    sees: bool = False
+    processor_args: Mapping[str, Any] | None = None
 
     @property
     def quantization(self) -> str | None:
@@ -156,13 +162,53 @@ class ModelSource:
         if len(tokenizer) - len(tokenizer.added_tokens_decoder) < (_BYTE_TOKENS if lacks_files else 1):
             raise _no_tokenizer(where)
         if not tokenizer.chat_template and self.text_config is not self.config:
-            tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE, trusts_cache=True).get("chat_template")
+            tokenizer.chat_template = self.processor_template()
         if is_local:
             # save_pretrained would otherwise write this option into tokenizer_config.json.
             tokenizer.init_kwargs["local_files_only"] = False
         elif commit is not None:
             remember_cached_tokenizer(where, commit, tokenizer)
         return tokenizer
+
+    @functools.cached_property
+    def processor(self) -> Processor:
+        """The model's image processor. Raises InputError if it has none that anytune can use."""
+        if reason := why_no_images(self.config):
+            raise InputError(f"'{self.name}' cannot be given images: {reason}.")
+        if not (files := [file for name in _PROCESSOR_FILES if (file := self.file(name))]):
+            raise InputError(
+                f"'{self.name}' has no {_PROCESSOR_FILES[0]}, which images need. Save the model's processor in its "
+                "folder, with AutoProcessor.from_pretrained(BASE).save_pretrained(FOLDER)."
+            )
+        saved = self.read_json(_PROCESSOR_FILES[1])
+        return Processor(files[0].parent, self.config, self.tokenizer(), saved, self.processor_args or {})
+
+    def processor_settings(self) -> list[Any]:
+        """All that decides how an image is processed, as JSON."""
+        return [*map(self.read_json, (*_PROCESSOR_FILES, PROCESSOR_TEMPLATE_FILE)), dict(self.processor_args or {})]
+
+    def processor_template(self) -> str | None:
+        """The chat template that only the processor reads, if the model has one."""
+        return self.read_json(PROCESSOR_TEMPLATE_FILE, trusts_cache=True).get("chat_template")
+
+    def seeing(self) -> "ModelSource":
+        """The same model with its vision tower. Raises InputError if it cannot be given images."""
+        if self.sees:
+            return self
+        source = replace(self, sees=True)
+        vars(source)["processor"] = self.processor
+        if not vision_towers(source.meta_model()):
+            raise InputError(f"'{self.name}' cannot be given images: it is saved without its vision tower.")
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        if "mrope_section" in rope and depends_on_length(self.text_config):
+            raise InputError(
+                f"Images cannot be trained with {rope['rope_type']} RoPE. Pass --rope-scaling yarn:FACTOR."
+            )
+        return source
+
+    @functools.cached_property
+    def without_tower(self) -> "ModelSource":
+        return replace(self, sees=False) if self.sees else self
 
     def meta_model(self) -> CausalLM:
         """The model on the meta device, for checks before loading. Callers share it and must not change it."""
@@ -175,7 +221,7 @@ class ModelSource:
         return self.build(self.config)
 
     def build(self, config: ModelConfig, **options: Any) -> CausalLM:
-        """A new meta model without towers, from this model's config or a changed copy of it."""
+        """A new meta model without the towers that go unused, from this model's config or a changed copy of it."""
         options["trust_remote_code"] = self.trust_remote_code
         code_revision = {"code_revision": self.commit} if self.trust_remote_code and _fetches_code(config) else {}
         try:
@@ -186,7 +232,7 @@ class ModelSource:
                 f"Model '{self.name}' ({self.config.model_type}) cannot be built as a causal language model: "
                 f"{first_line(error)}."
             ) from error
-        leave_out_towers(model)
+        leave_out_towers(model, self.sees)
         return model
 
 

@@ -90,6 +90,10 @@ class Storage:
             if weight.ndim == 3:
                 return Stack.of_packed(quantized(weight.flatten(0, 1)), len(weight), owner.is_transposed)
             return quantized(weight.T if is_transposed(owner) else weight)
+        return self.unquantized(weight)
+
+    def unquantized(self, weight: Tensor) -> Tensor:
+        weight = weight.to(self.device)
         return weight if weight.dtype == self.narrow else self.narrowed(weight.to(self.compute))
 
     def narrowed(self, weight: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from anytune.hardware.device import Device, describe, wait_for
 from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels import why_no_kernels
 from anytune.notices import notify_once
+from anytune.ops.attend.both_ways import with_images_both_ways
 from anytune.ops.attend.fast import (
     c_attention,
     flash_attn_attention,
@@ -66,7 +67,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) ->
     function = _chosen(q.device, need)
     if scoring.window is not None and scoring.window >= layout.longest:
         scoring = dataclasses.replace(scoring, window=None)
-    return function(q, k, v, layout, scoring)
+    out = function(q, k, v, layout, scoring)
+    return with_images_both_ways(out, q, k, v, layout, scoring) if scoring.both_ways else out
 
 
 def _why_not_c(device: Device, need: Need) -> str:

@@ -66,6 +66,14 @@ def c_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scorin
     return scoring.once(lambda *qkv: _CAttention.apply(*qkv, scoring.sinks, call), q, k, v)
 
 
+def c_full_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Attention in which each token sees all of its row. The heads are [rows, tokens, heads, head_dim]."""
+    rows, tokens, heads, _ = q.shape
+    spans = [[range(row * tokens, (row + 1) * tokens)] for row in range(rows)]
+    call = c_kernel.Call(c_kernel.attention_tables(spans, heads, k.shape[2], is_causal=False), 2 * tokens, scale, 0.0)
+    return _CAttention.apply(*(x.flatten(0, 1) for x in (q, k, v)), None, call).unflatten(0, (rows, tokens))
+
+
 class _CAttention(Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: c_kernel.Call) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,8 @@ from anytune.ops.layout import Layout
 
 P = ParamSpec("P")
 Attention = Callable[Concatenate[Tensor, Tensor, Tensor, Layout, P], Tensor]
+# Whether an image's tokens see its later ones, and if so, whether a sliding window still hides its earliest.
+BothWays = Literal["", "within the window", "beyond the window"]
 
 # Gathered keys are kept for backward while there are at most this many for each token. Beyond that, attention reruns.
 MAX_KEPT_COPIES = 2
@@ -39,6 +41,7 @@ class Scoring:
     sinks: Tensor | None = None
     # Set in a recomputed layer that keeps attention's output.
     kept: KeptAttention | None = None
+    both_ways: BothWays = ""
 
     def once(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """`kernel(q, k, v)`, which the replay of a layer that keeps its result does not run again."""

@@ -13,9 +13,10 @@
 // The keys whose gradients are added to at a time.
 #define KEY_GROUP 6
 
-// A row of the table of tiles. The first three are of its segment, and the others count the segment's queries.
+// A row of the table of tiles. The first four are of its segment, and the others count the segment's queries.
+// A segment whose position lies after all of its row's `keys` sees them all, as a vision tower's patches do.
 typedef struct {
-    int32_t token, position, span, first, count;
+    int32_t token, position, span, keys, first, count;
 } tile;
 
 // q, k and v are [tokens, heads, dim] with a stride between tokens, and so are their gradients. `log_totals` is
@@ -61,7 +62,7 @@ typedef struct {
 
 INLINE walk walk_of(const attention_job *job, tile t) {
     int64_t first = t.position + t.first / job->group, end = t.position + CEIL_DIV(t.first + t.count, job->group);
-    return (walk){job->spans + 2 * t.span, 0, MAX(first - job->window + 1, 0), end, 0, 0};
+    return (walk){job->spans + 2 * t.span, 0, MAX(first - job->window + 1, 0), MIN(end, t.keys), 0, 0};
 }
 
 INLINE int next_block(walk *keys) {
@@ -293,7 +294,7 @@ EXPORTED void attention_forward(int64_t threads, const attention_job *job) {
 // Loading and storing a query takes about as long as meeting 16 keys.
 INLINE int64_t cost_of(const attention_job *job, tile t) {
     walk keys = walk_of(job, t);
-    return CEIL_DIV(t.count, STRIP) * (keys.end - keys.position - t.count / job->group / 2 + 16);
+    return CEIL_DIV(t.count, STRIP) * (MAX(keys.end - keys.position - t.count / job->group / 2, 0) + 16);
 }
 
 // Backward cuts the tiles of all key heads, end to end, into shares of equal cost. So no sum depends on scheduling, and

@@ -1,0 +1,1 @@
+"""Images as files, as the tokens that a model's processor makes of them, and as cached features."""

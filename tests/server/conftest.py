@@ -11,7 +11,7 @@ from anytune.inference.engine import scheduler
 from anytune.server.address import listen, url_of
 from anytune.server.app import serve
 from anytune.server.models import load_all, with_bases
-from tests import tiny
+from tests import seeing, tiny
 
 
 @pytest.fixture(scope="session")
@@ -29,11 +29,22 @@ def models(model_folder, tmp_path_factory):
         return load_all(with_bases([str(run.path) for run in runs], {"device": "cpu", "precision": "fp32"}))
 
 
+@pytest.fixture(scope="session")
+def seeing_models(seeing_folder, tmp_path_factory):
+    """A base that takes images, an adapter on its tower too, and an adapter on its decoder alone."""
+    folder, base = tmp_path_factory.mktemp("adapters"), seeing_folder()
+    names = [str(seeing.save_adapter(base, folder / name, name == "tower")) for name in ("tower", "decoder")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(self_tests, "_attempt_in_child", self_tests.attempt)
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        return load_all(with_bases(names, {"device": "cpu", "precision": "fp32"}))
+
+
 @pytest.fixture
-def serving(models):
+def serving(request):
     @contextmanager
-    def start(api_key=None):
-        stopped = threading.Event()
+    def start(api_key=None, models=None):
+        models, stopped = models or request.getfixturevalue("models"), threading.Event()
         with listen("127.0.0.1", 0, api_key) as listener:
             thread = threading.Thread(target=serve, args=(models, listener, api_key, lambda: not stopped.is_set()))
             thread.start()

@@ -16,7 +16,7 @@ import pytest
 
 import anytune
 from anytune.inference.engine import scheduler
-from anytune.server import app
+from anytune.server import app, requests
 from tests.data.labelling import WEATHER
 
 ASK = [{"role": "user", "content": "the ship"}]
@@ -139,7 +139,7 @@ def test_what_is_not_supported_or_not_valid_is_refused(server):
         assert httpx.post(f"{server.url}/v1/completions", content=body).json()["error"]["param"] == "prompt"
     with pytest.raises(openai.NotFoundError, match="no model"):
         server.client.chat.completions.create(model="other", **GREEDY)
-    for content, status in ((b"{", 400), (b"[" * 100_000, 400), (b" " * (app.MOST_BODY_BYTES + 1), 413)):
+    for content, status in ((b"{", 400), (b"[" * 100_000, 400), (b" " * (requests.MOST_TEXT_BYTES + 1), 413)):
         assert httpx.post(f"{server.url}/v1/chat/completions", content=content).status_code == status
     assert server.client.chat.completions.create(model="brief", **GREEDY, presence_penalty=0, logit_bias=None).choices
 

@@ -1,10 +1,13 @@
 """The server's page, in Chromium."""
 
+import base64
 import shutil
 
 import pytest
 
+from anytune.images.files import as_png
 from anytune.inference.engine import scheduler
+from tests import seeing
 from tests.runs.reports import HOSTILE
 
 pytestmark = pytest.mark.slow
@@ -44,6 +47,7 @@ def test_by_keyboard_alone_each_model_answers_and_its_text_stays_text(
             page.keyboard.press("Enter")
         expect(page.locator(".status")).to_contain_text(["tokens in"] * 3, timeout=60_000)
         assert page.locator(".answer").all_text_contents() == [text] * 3
+        expect(page.locator("#attach")).to_be_hidden()
         assert page.locator(".reasoning").all_text_contents() == ["why"] * 3
         assert page.title() == "anytune" and page.locator("main img, main script").count() == 0 and not errors
         assert all(address.startswith(server.url) for address in addresses)
@@ -68,3 +72,51 @@ def test_escape_stops_the_answers(server, models, browser, script):
     page.keyboard.press("Escape")
     expect(page.locator(".status")).to_have_text(["Stopped"] * 3)
     expect(page.locator("#send")).to_be_enabled()
+
+
+_HAND_OVER = """([kind, content]) => {
+  const transfer = new DataTransfer();
+  transfer.items.add(new File([new Uint8Array(content)], `${kind}.png`, { type: "image/png" }));
+  const Made = kind === "paste" ? ClipboardEvent : DragEvent;
+  const options = { clipboardData: transfer, dataTransfer: transfer, bubbles: true };
+  document.activeElement.dispatchEvent(new Made(kind, options));
+}"""
+
+
+def test_images_are_shown_and_go_with_each_question_until_they_are_removed(serving, seeing_models, browser):
+    from playwright.sync_api import expect
+
+    files = [as_png(seeing.picture(seed, 400, 240)) for seed in range(3)]
+    with serving(models=seeing_models) as server:
+        page, sent, errors = browser.new_page(viewport={"width": 360, "height": 800}), [], []
+        page.on("request", lambda request: request.method == "POST" and sent.append(request.post_data_json))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+        page.goto(server.url)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Add images").press("Enter")
+        chosen = {"<img src=x>.png": files[0], "<b>broken.png": b"no image"}
+        chooser.value.set_files([{"name": x, "mimeType": "image/png", "buffer": y} for x, y in chosen.items()])
+        expect(page.locator("#notice")).to_contain_text("<b>broken.png cannot be read")
+        for count, kind in ((2, "paste"), (3, "drop")):
+            page.evaluate(_HAND_OVER, [kind, list(files[count - 1])])
+            expect(page.locator("main img")).to_have_count(count)
+        assert page.locator("main img").evaluate_all("all => all.map(x => x.naturalWidth)") == [400] * 3
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.locator("#tokens").fill("4")
+
+        def images_asked_with(question):
+            page.locator("#prompt").fill(question)
+            with page.expect_response("**/chat/completions"):
+                page.keyboard.press("Enter")
+            expect(page.locator(".status")).to_contain_text(["tokens in"] * 3, timeout=60_000)
+            for body, shown in zip(sent[-3:], page.locator(".answer").all_text_contents(), strict=True):
+                keys = body | {"stream": False, "stream_options": None}
+                assert shown == server.client.chat.completions.create(**keys).choices[0].message.content
+            *parts, text = sent[-1]["messages"][0]["content"]
+            assert text == {"type": "text", "text": question}
+            return [base64.b64decode(x["image_url"]["url"].removeprefix("data:image/png;base64,")) for x in parts]
+
+        assert images_asked_with("What are they?") == files
+        page.get_by_role("button", name="Remove paste.png").click()
+        assert images_asked_with("And now?") == files[::2] and not errors

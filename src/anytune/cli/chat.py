@@ -3,15 +3,17 @@
 import io
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import anytune
-from anytune.data.conversations import RowError, Turn
+from anytune.data.conversations import IMAGE_MARK, Conversation, RowError, Turn
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
+from anytune.images.files import EncodedImage, ImageError, file_content
 from anytune.inference.sampling import GREEDY, Sampling
 from anytune.inference.trained_model import TrainedModel, opened
 from anytune.models.loading.source import quiet_transformers
@@ -35,35 +37,66 @@ _DEMO_MAX_NEW_TOKENS = 40
 
 
 def run_chat(
-    name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int, sampling: Sampling
+    name: str,
+    overrides: Mapping[str, Any],
+    prompt: str | None,
+    image_files: Sequence[Path],
+    max_new_tokens: int,
+    sampling: Sampling,
 ) -> None:
+    names = tuple(str(file.expanduser()) for file in image_files)
+    try:
+        # Each file is read once, so the chat keeps its images whatever becomes of the files.
+        images = {name: EncodedImage.of(file_content(name)) for name in names}
+    except ImageError as error:
+        raise InputError(f"The chat: {error}.") from error
     with opened(name, overrides) as trained:
+        if names:
+            # This refuses what the model cannot be shown before any weights load, and has the tower load with them.
+            first = _question("?" if prompt is None else prompt, names)
+            trained.request("The chat", _chat(trained, [*trained.opening(), first], images), max_new_tokens, set())
         trained.network()
-        _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampling)
+        texts = _typed_lines() if prompt is None else [prompt]
+        questions = (_question(text, () if index else names) for index, text in enumerate(texts))
+        _converse(trained, questions, images, max_new_tokens, sampling)
 
 
-def _converse(trained: TrainedModel, prompts: Iterable[str], max_new_tokens: int, sampling: Sampling) -> None:
+def _question(text: str, images: tuple[str, ...]) -> Turn:
+    try:
+        return Turn("user", IMAGE_MARK * len(images) + checked_text("prompt", text), images=images)
+    except RowError as error:
+        raise InputError(f"The chat: {error}.") from error
+
+
+def _chat(trained: TrainedModel, turns: Sequence[Turn], images: Mapping[str, EncodedImage]) -> Conversation:
+    return replace(trained.chat_as_trained(turns), find_image=images.__getitem__)
+
+
+def _converse(
+    trained: TrainedModel,
+    questions: Iterable[Turn],
+    images: Mapping[str, EncodedImage],
+    max_new_tokens: int,
+    sampling: Sampling,
+) -> None:
     turns = trained.opening()
-    for text in prompts:
-        try:
-            turns.append(Turn("user", checked_text("prompt", text)))
-        except RowError as error:
-            raise InputError(f"The chat: {error}.") from error
-        answer, finished = _stream_answer(trained, turns, max_new_tokens, sampling)
+    for question in questions:
+        turns.append(question)
+        answer, finished = _stream_answer(trained, _chat(trained, turns, images), max_new_tokens, sampling)
         turns.append(answer)
         if not finished:
             notify(f"the answer was cut off, at --max-new-tokens {max_new_tokens} or the model's context.")
 
 
 def _stream_answer(
-    trained: TrainedModel, turns: list[Turn], max_new_tokens: int, sampling: Sampling = GREEDY
+    trained: TrainedModel, chat: Conversation, max_new_tokens: int, sampling: Sampling = GREEDY
 ) -> tuple[Turn, bool]:
     """Print the answer as it is generated. Returns it, and whether it ended before the token limit."""
 
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    result = trained.answer(trained.chat_as_trained(turns), max_new_tokens, sampling, show)
+    result = trained.answer(chat, max_new_tokens, sampling, show)
     print(flush=True)
     return result
 
@@ -103,4 +136,5 @@ def _show_answers(title: str, name: str, settings: Mapping[str, Any]) -> None:
         print(f"\n{title}")
         for question in _DEMO_QUESTIONS:
             print(f"\nQ: {question}\nA: ", end="", flush=True)
-            _stream_answer(trained, [*trained.opening(), Turn("user", question)], _DEMO_MAX_NEW_TOKENS)
+            chat = trained.chat_as_trained([*trained.opening(), Turn("user", question)])
+            _stream_answer(trained, chat, _DEMO_MAX_NEW_TOKENS)

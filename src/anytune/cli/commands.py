@@ -170,7 +170,7 @@ def data(
 
     with quiet_transformers():
         start = find_start(recipe)
-        encoder = encoder_for(start.recipe, start.tokenizer(), start.source)
+        encoder = encoder_for(start.recipe, start.tokenizer(), model=start.source)
         splits, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
     audit.report(in_full=True)
     note_classes(splits.classes, start.recipe.classify)
@@ -224,6 +224,9 @@ def chat(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this prompt and exit.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Show this image with the first question. Repeatable.")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = 0.0,
     top_p: TopP = None,
@@ -234,7 +237,7 @@ def chat(
     sampling = sampling_for(temperature, top_p, top_k, seed)
     from anytune.cli.chat import run_chat
 
-    run_chat(run_or_model, overrides, prompt, max_new_tokens or MAX_NEW_TOKENS, sampling)
+    run_chat(run_or_model, overrides, prompt, image or (), max_new_tokens or MAX_NEW_TOKENS, sampling)
 
 
 @command()

@@ -25,6 +25,7 @@ from anytune.inference.scoring import Evaluator
 from anytune.notices import count, notify
 from anytune.recipe.functions import BUILT_IN_METRICS
 from anytune.recipe.schema import Recipe
+from anytune.runs.report.thumbnails import thumbnails_of
 
 _MISTAKES_KEPT = 20
 
@@ -66,6 +67,8 @@ class TaskMetrics:
         # On rank 0, a classifier's latest choices, and the rows that they were made for.
         self.classified: Classified | None = None
         self._asked: list[Example] = []
+        # By digest. Most mistakes are made again in the next evaluation.
+        self._thumbnails: dict[str, str] = {}
         # Every evaluation would repeat a note.
         self._note = functools.cache(notify)
 
@@ -124,6 +127,7 @@ class TaskMetrics:
             {
                 "origin": self._asked[index].origin,
                 "prompt": markup.question(self._asked[index]),
+                **thumbnails_of(self._asked[index].images, self._thumbnails),
                 "expected": found.expected[index],
                 "predicted": found.predicted[index],
                 "confidence": round(float(sure[index]), 4),

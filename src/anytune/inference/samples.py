@@ -5,6 +5,7 @@ plain text is continued.
 """
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from anytune.data.conversations import Conversation, Turn
+from anytune.data.chat.template import any_of
+from anytune.data.conversations import IMAGE_MARK, Conversation, Turn
 from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Example, first_labels_of, lengths_of
 from anytune.data.splits import Splits
@@ -31,6 +33,7 @@ from anytune.models.network import Network
 from anytune.nn.instances import running_device
 from anytune.notices import abridged, collecting_notes, notify
 from anytune.planner.generation import tokens_that_fit
+from anytune.runs.report.thumbnails import thumbnails_of
 
 # A plain text is continued after at most this many tokens.
 _OPENING_TOKENS = 48
@@ -137,6 +140,9 @@ class ChatMarkup:
         self._after_question = self.replies.decoded(self._before_answer)
         around = self.replies.decoded(_common_suffix(first, longer))
         self._before_question = around.removesuffix(self._after_question).removesuffix("7").strip()
+        # Some templates put a token of their own on each side of an image's tokens.
+        special = any_of([x.content for x in encoder.tokenizer.added_tokens_decoder.values() if x.special]).pattern
+        self._image = re.compile(f"(?:{special})?{IMAGE_MARK}(?:{special})?")
 
     def case(self, example: Example) -> _Case:
         ids, labels, mark = example.input_ids, example.labels, self._before_answer
@@ -156,11 +162,12 @@ class ChatMarkup:
         return _Case(example.prompt(start), ids[start:end], is_chat=True)
 
     def question(self, asked: Example) -> str:
-        """The text of the last question in a chat's prompt."""
-        prompt = self.replies.decoded(asked.text_ids())
+        """The text of the last question in a chat's prompt, without its images."""
+        starts, ends = [0, *(x.end for x in asked.images)], [*(x.start for x in asked.images), None]
+        prompt = IMAGE_MARK.join(self.replies.decoded(asked.input_ids[a:b]) for a, b in zip(starts, ends, strict=True))
         if self._before_question:
             prompt = prompt.removesuffix(self._after_question).rpartition(self._before_question)[2]
-        return self._shown(prompt)
+        return self._shown(self._image.sub("", prompt))
 
     def sample(self, case: _Case, held_out: bool) -> dict[str, Any]:
         return {
@@ -170,6 +177,7 @@ class ChatMarkup:
             "prompt": self.question(case.prompt)
             if case.is_chat
             else self._shown(self.replies.decoded(case.prompt.text_ids())),
+            **thumbnails_of(case.prompt.images),
             "expected": self._shown(self.replies.decoded(case.expected)),
             "before": None,
             "after": None,

@@ -29,6 +29,7 @@ from anytune.notices import abridged, count, notify
 from anytune.objectives.on_policy import OnPolicy, line_of
 from anytune.planner.schedule import Schedule
 from anytune.recipe.schema import Recipe
+from anytune.runs.report.thumbnails import thumbnails_of
 
 # A run ends once no group's rewards have differed for so many batches, which hold at least so many prompts.
 _FLAT_BATCHES, _FLAT_PROMPTS = 20, 128
@@ -170,6 +171,7 @@ class GRPO(OnPolicy):
             prompt = best[1].task["prompt"]
             asked = abridged(prompt if isinstance(prompt, str) else prompt[-1]["content"], _CHARACTERS_SHOWN)
             entry = {"step": step, "origin": best[1].prompt.origin, "prompt": asked}
+            entry |= thumbnails_of(best[1].prompt.images)
             shown = [*shown, entry | {"best": _shown(*best), "worst": _shown(*worst)}]
         flat = [0, 0] if has_signal else [batches + 1, prompts + len(groups)]
         self.state = {

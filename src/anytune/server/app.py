@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib.resources import files
 from typing import Any
 
@@ -25,7 +26,8 @@ from anytune.server.requests import ApiError, Body, ChatBody, TextBody
 from anytune.server.responses import Reply
 from anytune.server.worker import Job, Worker
 
-MOST_BODY_BYTES = 4 << 20
+# The most bytes in a body with its images, and in the bodies of all requests that have not ended.
+MOST_BODY_BYTES, MOST_HELD_BYTES = 32 << 20, 512 << 20
 # The most completions that may be running or waiting.
 MOST_OPEN = 1024
 _PAGE = {
@@ -57,24 +59,14 @@ async def _error(_: Request, error: Exception) -> Response:
     return _json(error.body, error.status)
 
 
-async def _content(request: Request) -> bytes:
-    content = bytearray()
-    try:
-        async for part in request.stream():
-            content += part
-            if len(content) > MOST_BODY_BYTES:
-                raise ApiError(413, f"The body has more than {MOST_BODY_BYTES:,} bytes, which is the limit.")
-    except ClientDisconnect as error:
-        raise ApiError(400, "The client left.") from error
-    return bytes(content)
-
-
 class Api:
     def __init__(self, models: Sequence[Served], worker: Worker, api_key: str | None) -> None:
         self._models, self._worker, self._api_key, self._created = models, worker, api_key, int(time.time())
         # Templates and tokenizers run here, so that a long prompt does not hold up the streams.
         self._preparer = ThreadPoolExecutor(1, thread_name_prefix="anytune-prompts")
-        self._open, self._watchers = 0, set[asyncio.Task[None]]()
+        # Requests with images have a thread of their own: no text waits for them, and one is decoded at a time.
+        self._image_preparer = ThreadPoolExecutor(1, thread_name_prefix="anytune-images")
+        self._open, self._held, self._watchers = 0, 0, set[asyncio.Task[None]]()
         self.app = app = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, _error)
@@ -109,6 +101,7 @@ class Api:
 
     def _described(self, served: Served) -> dict[str, Any]:
         ours = {"max_model_len": served.engine.longest_row, "is_base": served.is_base}
+        ours["takes_images"] = not served.why_no_images
         report = {"report": f"/reports/{served.report_key}" if served.report else None}
         return {"id": served.name, "object": "model", "created": self._created, "owned_by": "anytune", **ours, **report}
 
@@ -145,30 +138,54 @@ class Api:
             raise ApiError(429, f"The queue is full, at {MOST_OPEN:,} completions. Try again later.", code="queue_full")
         self._open += completions
 
+    async def _content(self, request: Request, held: ExitStack) -> bytes:
+        """The body, whose bytes count against the server's limit until `held` closes."""
+        content, size = bytearray(), 0
+
+        @held.callback
+        def release() -> None:
+            self._held -= size
+
+        try:
+            async for part in request.stream():
+                if size + len(part) > MOST_BODY_BYTES:
+                    raise ApiError(413, f"The body has more than {MOST_BODY_BYTES:,} bytes, which is the limit.")
+                if self._held + len(part) > MOST_HELD_BYTES:
+                    message = f"The queue is full, at {MOST_HELD_BYTES:,} bytes. Try again later."
+                    raise ApiError(429, message, code="queue_full")
+                content += part
+                size, self._held = size + len(part), self._held + len(part)
+        except ClientDisconnect as error:
+            raise ApiError(400, "The client left.") from error
+        return bytes(content)
+
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         self._guard(request)
-        self._reserve(1)
-        try:
-            body = kind.read(await _content(request))
-            served = self._find(body.model)
-            asked = await asyncio.get_running_loop().run_in_executor(self._preparer, body.asked, served)
-        finally:
-            self._open -= 1
-        self._reserve(len(asked.requests))
-        self._worker.submit(job := Job(served.engine, asked.requests))
-        self._watchers.add(watcher := asyncio.create_task(self._free_at_end(request, job)))
+        run = asyncio.get_running_loop().run_in_executor
+        with ExitStack() as held:
+            self._reserve(1)
+            try:
+                body = kind.read(await self._content(request, held))
+                served, has_images = self._find(body.model), await run(self._preparer, body.has_images)
+                asked = await run(self._image_preparer if has_images else self._preparer, body.asked, served)
+            finally:
+                self._open -= 1
+            self._reserve(len(asked.requests))
+            self._worker.submit(job := Job(served.engine, asked.requests))
+            self._watchers.add(watcher := asyncio.create_task(self._free_at_end(request, job, held.pop_all())))
         watcher.add_done_callback(self._watchers.discard)
         reply = Reply(served, body, asked, job)
         if body.stream:
             return StreamingResponse(reply.events(), 200, _HEADERS, "text/event-stream")
         return _json(await reply.whole())
 
-    async def _free_at_end(self, request: Request, job: Job) -> None:
+    async def _free_at_end(self, request: Request, job: Job, held: ExitStack) -> None:
         """The next message after a body is a disconnect: when the client leaves, or when the response is complete."""
         try:
             await request.receive()
         finally:
             self._open -= len(job.requests)
+            held.close()
             self._worker.cancel(job)
 
 

@@ -1,8 +1,10 @@
 """OpenAI's requests, and the engine's requests that they mean. A parameter that is not supported is refused."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -13,14 +15,19 @@ from anytune.data.shapes.parts import read_tools
 from anytune.data.shapes.turns import TurnReader
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
+from anytune.images.files import ImageError
 from anytune.inference.engine.rows import Request, Stops
 from anytune.inference.engine.scheduler import stops_of
 from anytune.inference.sampling import Sampling
 from anytune.inference.schemas import grammar_for
 from anytune.inference.trained_model import ContextIsFullError
+from anytune.server.images import check_images
 from anytune.server.models import Served
 
 MOST_CHOICES = 128
+# The limit on a body without its images. Parsing and tokenising take many times the memory of what they read.
+MOST_TEXT_BYTES = 4 << 20
+_DATA_URL = re.compile(rb'"data:[^"]*')
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 # Parameters that are supported only at the value at which they do nothing, which some clients always send.
 _NEUTRAL = {
@@ -41,6 +48,11 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _check_text_size(size: int) -> None:
+    if size > MOST_TEXT_BYTES:
+        raise ApiError(413, f"The body has more than {MOST_TEXT_BYTES:,} bytes beside any images, which is the limit.")
 
 
 class _Strict(BaseModel):
@@ -99,6 +111,14 @@ class Body(_Strict):
 
     @classmethod
     def read(cls, content: bytes) -> Self:
+        # Only the parsed body can tell which of its data URLs are images.
+        _check_text_size(len(content) - sum(found.end() - found.start() for found in _DATA_URL.finditer(content)))
+        body = cls._parsed(content)
+        _check_text_size(len(content) - sum(len(image["url"]) for image in body._image_urls()))
+        return body
+
+    @classmethod
+    def _parsed(cls, content: bytes) -> Self:
         try:
             given = json.loads(content)
         except (ValueError, RecursionError) as error:
@@ -114,6 +134,13 @@ class Body(_Strict):
             raise ApiError(400, f"The parameter '{name}' is not supported.", name, "unsupported_parameter")
         name = str(first["loc"][0]) if first["loc"] else "body"
         raise ApiError(400, f"'{name}' is not valid: {first['msg']}.", name, "invalid_value")
+
+    def _image_urls(self) -> Iterator[Mapping[str, Any]]:
+        """The `image_url` of each part that holds a data URL."""
+        return iter(())
+
+    def has_images(self) -> bool:
+        return False
 
     def asked(self, served: Served) -> Asked:
         raise NotImplementedError
@@ -131,6 +158,9 @@ class Body(_Strict):
         if (left := longest - len(request.prompt)) < 1:
             message = f"The prompt has {len(request.prompt):,} tokens, and this server's limit is {longest:,}."
             raise ApiError(400, message, param, "context_length_exceeded")
+        if large := next((image for image in request.images if not served.has_memory_for(image)), None):
+            size = f"{large.width:,} x {large.height:,} pixels"
+            raise ApiError(400, f"An image of {size} needs more memory than this server has. Scale it down.", param)
         texts = [*stops.texts, *([self.stop] if isinstance(self.stop, str) else self.stop)]
         request = replace(request, max_new_tokens=min(most or left, left), stops=Stops(stops.ids, texts))
         # A top-p of 0 keeps only the likeliest token.
@@ -148,7 +178,18 @@ class ChatBody(Body):
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: Literal[True] = True
 
+    def _image_urls(self) -> Iterator[Mapping[str, Any]]:
+        contents = (x.get("content") for x in self.messages if x.get("role") == "user")
+        for part in (part for content in contents if isinstance(content, list) for part in content):
+            match part:
+                case {"type": "image_url", "image_url": {"url": str(url)} as image} if url.startswith("data:"):
+                    yield image
+
+    def has_images(self) -> bool:
+        return any(turn.images for turn in self._turns)
+
     def asked(self, served: Served) -> Asked:
+        self._check_images(served)
         trained, tools = served.trained, self._tools()
         replies = trained.encoder.replies_with_tools if tools else trained.encoder.replies
         if self.top_logprobs and not self.logprobs:
@@ -168,8 +209,21 @@ class ChatBody(Body):
         requests = [replace(x, constrain=constrain, top_logprobs=self.top_logprobs) for x in requests]
         return Asked(requests, len(requests[0].prompt), None if constrain else replies, tools)
 
-    def _chat(self, served: Served) -> Conversation:
-        """The messages, asked as the run was trained: with its system prompt unless they have one."""
+    def _check_images(self, served: Served) -> None:
+        names = [name for turn in self._turns for name in turn.images]
+        if names and served.why_no_images:
+            raise ApiError(400, f"'{served.name}' takes no images. {served.why_no_images}", "messages")
+        if any(image.get("detail") not in (None, "auto", "high") for image in self._image_urls()):
+            raise ApiError(
+                400, "An image's 'detail' can only be 'auto' or 'high'.", "messages", "unsupported_parameter"
+            )
+        try:
+            check_images(names)
+        except ImageError as error:
+            raise ApiError(400, f"'messages': {error}.", "messages") from error
+
+    @cached_property
+    def _turns(self) -> list[Turn]:
         unused: set[str] = set()
         try:
             turns = TurnReader("role", "content").read("messages", self.messages, unused)
@@ -180,7 +234,14 @@ class ChatBody(Body):
             raise ApiError(400, f"The parameter '{min(unused)}' is not supported.", "messages", "unsupported_parameter")
         # Some templates write the tool's name above its result.
         names = {call.id: call.name for turn in turns for call in turn.calls}
-        turns = [replace(x, name=x.name or names.get(x.call_id)) if x.role == "tool" else x for x in turns]
+        return [replace(x, name=x.name or names.get(x.call_id)) if x.role == "tool" else x for x in turns]
+
+    def _chat(self, served: Served) -> Conversation:
+        """The messages, asked as the run was trained: with its system prompt unless they have one.
+
+        The chat has no `find_image`, so it can read no file and fetch no address.
+        """
+        turns = self._turns
         opening: list[Turn] = [] if any(turn.role == "system" for turn in turns) else served.trained.opening()
         whole = (*opening, *turns)
         return served.trained.chat_as_trained(whole) if whole[-1].role == "user" else Conversation(whole)

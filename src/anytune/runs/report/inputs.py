@@ -15,9 +15,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from anytune.errors import InputError
 from anytune.notices import printable
 from anytune.runs.record import METRICS_FILE, RECORD_FILE, check_format, parse_step, read_record
+from anytune.runs.report.thumbnails import MOST_CHARACTERS, MOST_THUMBNAILS, THUMBNAIL_PATTERN
 
 Text = Annotated[str, BeforeValidator(lambda value: printable(value) if isinstance(value, str) else value)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Thumbnail = Annotated[str, Field(pattern=THUMBNAIL_PATTERN, max_length=MOST_CHARACTERS)]
 Values = NDArray[np.float64]
 
 _COLUMNS = ("step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "seconds", "peak_bytes")
@@ -73,6 +75,16 @@ class Source(_Section):
     target_tokens: Count
 
 
+class Images(_Section):
+    """The training rows' distinct images."""
+
+    count: Count
+    rows: Count
+    # The fewest and the most in one image.
+    tokens: tuple[Count, Count]
+    largest: Text
+
+
 class Data(_Section):
     fingerprint: Text | None = None
     rows: Count | None = None
@@ -85,6 +97,7 @@ class Data(_Section):
     feedback: Text = "none"
     sources: list[Source] = []
     held_out_sources: list[str] = []
+    images: Images | None = None
 
 
 class Template(_Section):
@@ -128,7 +141,14 @@ class Answer(_Section):
     finished: bool = True
 
 
-class Sample(_Section):
+class _WithImages(_Section):
+    """A prompt's number of images, and thumbnails of the first few."""
+
+    images: Count = 0
+    thumbnails: list[Thumbnail] = Field([], max_length=MOST_THUMBNAILS)
+
+
+class Sample(_WithImages):
     origin: Text = ""
     held_out: bool = False
     kind: Text = "answer"
@@ -142,7 +162,7 @@ class Rewarded(Answer):
     reward: float
 
 
-class Extremes(_Section):
+class Extremes(_WithImages):
     """The best and the worst completion of one prompt in one step."""
 
     step: Count
@@ -157,7 +177,7 @@ class Rollouts(_Section):
     shown: list[Extremes] = []
 
 
-class Mistake(_Section):
+class Mistake(_WithImages):
     origin: Text
     prompt: Text
     expected: Text

@@ -21,7 +21,9 @@ function cardFor(model) {
 
 async function connect() {
   try {
-    cards = (await (await call("/v1/models")).json()).data.map(cardFor);
+    const models = (await (await call("/v1/models")).json()).data;
+    cards = models.map(cardFor);
+    element("attach").hidden = !models.some((model) => model.takes_images);
     element("answers").replaceChildren(...cards);
     element("notice").textContent = "";
   } catch (error) {
@@ -72,6 +74,51 @@ async function answer(card, question, signal) {
   }
 }
 
+function dataUrlOf(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
+
+// An image stays for further questions, until it is removed.
+async function attach(files) {
+  element("notice").textContent = "";
+  for (const file of files) {
+    // A plain clone would belong to the template's own document, which decodes no image.
+    const item = document.importNode(element("image").content.firstElementChild, true);
+    const [image, remove] = item.children;
+    try {
+      if (!element("files").accept.split(",").includes(file.type)) throw new TypeError();
+      await Object.assign(image, { src: await dataUrlOf(file), alt: file.name }).decode();
+    } catch {
+      element("notice").textContent = `${file.name} cannot be read as a PNG, JPEG, WebP or GIF image.`;
+      continue;
+    }
+    remove.setAttribute("aria-label", `Remove ${file.name}`);
+    remove.addEventListener("click", () => {
+      item.remove();
+      element("prompt").focus();
+    });
+    element("images").append(item);
+  }
+}
+
+function attachFrom(event, transfer) {
+  if (element("attach").hidden || !transfer.files.length) return;
+  event.preventDefault();
+  attach([...transfer.files]);
+}
+
+function content() {
+  const text = element("prompt").value;
+  const images = [...element("images").querySelectorAll("img")];
+  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  return parts.length ? [...parts, { type: "text", text }] : text;
+}
+
 function showAsking(isAsking) {
   const hadFocus = document.activeElement === element(isAsking ? "send" : "stop");
   element("send").disabled = isAsking;
@@ -83,7 +130,7 @@ element("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (element("send").disabled) return;
   const question = {
-    messages: [{ role: "user", content: element("prompt").value }],
+    messages: [{ role: "user", content: content() }],
     temperature: element("temperature").valueAsNumber,
     max_tokens: element("tokens").valueAsNumber,
     stream: true,
@@ -98,6 +145,20 @@ element("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   element("ask").requestSubmit();
+});
+element("attach").addEventListener("click", () => element("files").click());
+element("files").addEventListener("change", ({ target }) => {
+  attach([...target.files]);
+  // Otherwise the same file could not be chosen again.
+  target.value = "";
+});
+// A spreadsheet's cells are copied both as text and as an image, and the text is what is meant.
+document.addEventListener("paste", (event) => {
+  if (!event.clipboardData.types.includes("text/plain")) attachFrom(event, event.clipboardData);
+});
+document.addEventListener("drop", (event) => attachFrom(event, event.dataTransfer));
+document.addEventListener("dragover", (event) => {
+  if (!element("attach").hidden && event.dataTransfer.types.includes("Files")) event.preventDefault();
 });
 element("login").addEventListener("submit", (event) => {
   event.preventDefault();

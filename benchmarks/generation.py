@@ -6,16 +6,13 @@ python -m benchmarks.generation RUN --data questions.jsonl --gguf merged-f16.ggu
 import argparse
 import itertools
 import json
-import socket
 import statistics
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import httpx
 import torch
 from peft import AutoPeftModelForCausalLM
 
@@ -23,6 +20,7 @@ from anytune.inference.engine.rows import Request
 from anytune.inference.engine.scheduler import Engine
 from anytune.inference.engine.slots import Slots
 from anytune.inference.trained_model import TrainedModel
+from benchmarks.llama_server import llama_server
 from benchmarks.peer_models import DTYPES
 
 Prompts = list[list[int]]
@@ -69,13 +67,7 @@ def transformers_and_peft(trained: TrainedModel, precision: str, new_tokens: int
 
 @contextmanager
 def llama_cpp(gguf: Path, slots: int, longest: int, new_tokens: int) -> Iterator[Generator]:
-    """llama-server with continuous batching and its prompt cache, on as many threads as torch has."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    sizes = ["--parallel", slots, "--ctx-size", slots * longest, "--threads", torch.get_num_threads()]
-    command = ["llama-server", "--model", gguf, "--port", port, *sizes, "--cache-ram", 0]
-    server = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None)
+    """llama-server with continuous batching and its prompt cache."""
 
     def complete(ids: list[int], at_once: int) -> list[int]:
         # In a batch, each slot would otherwise find its whole prompt cached from the round before.
@@ -86,16 +78,8 @@ def llama_cpp(gguf: Path, slots: int, longest: int, new_tokens: int) -> Iterator
         with ThreadPoolExecutor(at_once) as pool:
             return list(pool.map(complete, prompts, itertools.repeat(at_once)))
 
-    try:
-        while server.poll() is None:
-            with suppress(httpx.TransportError):
-                if client.get("/health").is_success:
-                    break
-            time.sleep(0.1)
+    with llama_server("--model", gguf, "--parallel", slots, "--ctx-size", slots * longest, "--cache-ram", 0) as client:
         yield generate
-    finally:
-        server.terminate()
-        server.wait()
 
 
 def race(title: str, prompts: Prompts, sides: dict[str, tuple[Generator, int]], rounds: int) -> None:

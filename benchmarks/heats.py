@@ -15,13 +15,14 @@ Changes = list[dict[str, Any]]
 
 
 def trl_changes(task: Task) -> Changes:
-    return [{"eager_experts": True}] * task.has_experts + _common_changes(task)
+    fp32 = [{"fp32": True, "autocast": False}] * (task.has_images and task.precision == "bf16")
+    return [{"eager_experts": True}] * task.has_experts + _common_changes(task) + fp32
 
 
 def _common_changes(task: Task) -> Changes:
     sizes = [size for size in sorted({2, 4, task.batch_size}) if size > 1 and task.batch_size % size == 0]
-    # TRL's DPOTrainer always pads.
-    ways = (False,) if task.beta else (False, True)
+    # TRL's DPOTrainer always pads, and so does its SFTTrainer with images.
+    ways = (False,) if task.beta or task.has_images else (False, True)
     return [{"rows": rows, "padding_free": free} for rows in sizes for free in ways] + _autocast(task)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from anytune.hardware.precision import dtype_name, planned_arithmetic
 from anytune.models.linears import compute_of
 from anytune.models.loading.source import quiet_transformers
+from anytune.models.vision import known_vision
 from anytune.training.prepare import prepare
 from anytune.training.trainer import Trainer
 from benchmarks.turns import Turns
@@ -21,6 +22,9 @@ def train(workload: Workload, turns: Turns) -> None:
         with planned_arithmetic(checked.device):
             ready = prepare(checked)
             memory, network = ready.stepper.workspace.memory, ready.stepper.network
+            if workload.feature_cache:
+                # XDG_CACHE_HOME would also move the self-tests' results and the downloaded models.
+                known_vision(network.model).cache._folder = Path(workload.feature_cache)
             precision = "int16" if compute_of(network.model).int16 else dtype_name(network.dtype)
             facts = {"predicted_bytes": memory.peak_bytes, "plan": memory.summary, "precision": precision}
             turns.start(str(checked.device.torch_device), ["torch", "transformers"], **facts)

@@ -12,15 +12,19 @@ from benchmarks.task import Setting
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def transformers_base(model: str, device: str, precision: str, quantize: str, **options: Any) -> Any:
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+def transformers_base(
+    model: str, device: str, precision: str, quantize: str, has_images: bool = False, **options: Any
+) -> Any:
+    import transformers
+    from transformers import BitsAndBytesConfig
 
+    auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
     dtype = DTYPES[precision]
     if quantize == "nf4":
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map={"": device}, **options)
+    return auto.from_pretrained(model, dtype=dtype, device_map={"": device}, **options)
 
 
 def import_unsloth(device: str, setting: Setting, folder: Path) -> None:

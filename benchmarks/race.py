@@ -19,6 +19,7 @@ from anytune.hardware.precision import DTYPES
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
+from benchmarks import image_cases
 from benchmarks.heats import Changes, fastest_setting, trl_changes, unsloth_changes
 from benchmarks.limit import matmul_rate, necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
@@ -34,12 +35,13 @@ _SWITCHES = {
 
 def race(workload: Workload, job: Job, entrants: list[tuple[Trainer, Workload | Task]]) -> Result:
     steps = workload.step_rows(job)[1:]
+    has_limit = workload.processor_args is None
     with ExitStack() as stack:
         runners = [stack.enter_context(Runner(trainer, orders)) for trainer, orders in entrants]
         precisions = {runner: _precision_of(runner) for runner in runners}
         # int16 leaves the adapters and attention in fp32.
         timed = {*precisions.values(), *["fp32"] * ("int16" in precisions.values())}
-        rates: dict[str, list[float]] = {name: [] for name in sorted(timed)}
+        rates: dict[str, list[float]] = {name: [] for name in sorted(timed) if has_limit}
         for number, rows in enumerate(steps):
             for runner in runners if number % 2 else runners[::-1]:
                 runner.step()
@@ -52,6 +54,7 @@ def race(workload: Workload, job: Job, entrants: list[tuple[Trainer, Workload | 
 
     def finisher(runner: Runner) -> Finisher:
         is_ours, precision = runner.name == OURS, precisions[runner]
+        limits = (necessary_flops(job, rows, is_ours).seconds(precision, medians) for rows in steps)
         return Finisher(
             name=runner.name,
             setting=f"{runner.orders.flags}; {runner.facts['plan']}" if is_ours else str(runner.orders.setting),
@@ -61,12 +64,13 @@ def race(workload: Workload, job: Job, entrants: list[tuple[Trainer, Workload | 
             losses=[step.loss for step in (runner.warm_up, *runner.steps)],
             peak_bytes=runner.steps[-1].peak_bytes,
             predicted_bytes=runner.facts.get("predicted_bytes"),
-            limit_seconds=sum(necessary_flops(job, rows, is_ours).seconds(precision, medians) for rows in steps),
+            limit_seconds=sum(limits) if has_limit else None,
         )
 
+    # A stored result should not tell where its data lay.
+    private = {"data": Path(workload.data).name, "system": bool(workload.system), "feature_cache": None}
     return Result(
-        # A stored result should not tell where its data lay.
-        workload=dataclasses.asdict(workload) | {"data": Path(workload.data).name, "system": bool(workload.system)},
+        workload=dataclasses.asdict(workload) | private,
         device=str(job.device),
         threads=torch.get_num_threads(),
         tokens=sum(len(row) for rows in steps for row in rows),
@@ -112,13 +116,13 @@ def _choose_peers(task: Task, args: argparse.Namespace) -> dict[Trainer, Task]:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     add = parser.add_argument
-    add("--workload", choices=NAMED, default="chat", help="sets the defaults of the next four flags")
+    add("--workload", choices=NAMED, default="chat", help="sets the defaults of the next four flags, and the model")
     add("--batch-size", type=int)
     add("--quantize", choices=["none", "nf4"], default="none")
     add("--max-length", type=int)
     add("--peer-checkpointing", action=argparse.BooleanOptionalAction, help="for rows that do not otherwise fit")
     add("--variant", choices=VARIANTS, default="lora", help="another method than plain LoRA on all linear layers")
-    add("--data", required=True, help="a JSON Lines file")
+    add("--data", help="a JSON Lines file. The workload images draws its own")
     usage = "a text file with a system prompt for every row"
     add("--system", type=lambda name: Path(name).read_text(encoding="utf-8"), metavar="FILE", help=usage)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -138,10 +142,15 @@ def _arguments() -> argparse.Namespace:
         add(f"--{peer}-setting", type=parse_setting, nargs="+", default=[], metavar="SETTING", help=usage)
     add("--heat-rows", type=int, metavar="N", help="rows a step in the heats, if fewer than in the race")
     add("--heats-only", action="store_true", help="print each peer's best setting, and do not race")
-    add("--json", type=Path, metavar="FILE", help="store the results, for benchmarks.plot")
-    parser.set_defaults(**NAMED[parser.parse_args().workload])
+    add("--json", type=Path, metavar="FILE", help="store the results, for benchmarks.plot; with images, a file a case")
+    parser.set_defaults(**{"processor_args": None} | NAMED[parser.parse_args().workload])
     args = parser.parse_args()
 
+    if args.workload != "images" and not args.data:
+        parser.error("--data is required")
+    for flag in ("data", "system", "max_length", "warm_up_tokens", "unsloth") * (args.workload == "images"):
+        if getattr(args, flag):
+            parser.error(f"--{flag.replace('_', '-')} does not go with --workload images")
     for flag, least in {"steps": 1, "batch_size": 1, "heat_rows": 1, "warm_up_tokens": 2}.items():
         if (value := getattr(args, flag)) is not None and value < least:
             parser.error(f"--{flag.replace('_', '-')} must be at least {least}")
@@ -165,10 +174,8 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _run(args: argparse.Namespace, folder: Path) -> None:
-    flags: dict[str, Any] = vars(args) | {"name": args.workload, "changes": VARIANTS[args.variant]}
-    flags["precision"] = args.precision[0]
-    workload = Workload(**{field.name: flags[field.name] for field in dataclasses.fields(Workload)})
+def _race_once(workload: Workload, args: argparse.Namespace, folder: Path) -> Result | None:
+    """Print the race's result. None if there were only heats."""
     with quiet_transformers():
         job = workload.checked_job(str(folder / "run"))
     dismiss_child()
@@ -179,13 +186,53 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
     peers = _choose_peers(workload.peer_task(job, folder), args)
     if args.heats_only:
         print("\n".join(f"{trainer.name}: {task.setting}" for trainer, task in peers.items()))
-        return
-    ours = [(Trainer(OURS, "benchmarks.ours"), replace(workload, precision=name)) for name in args.precision]
-    result = race(workload, job, [*ours, *peers.items()])
-    print(result)
-    if args.json:
-        result.write(args.json)
-    if not result.losses_agree:
+        return None
+    ours = [replace(workload, precision=name) for name in args.precision]
+    if workload.feature_cache:
+        # No entrant may find features that another has made.
+        ours = [replace(x, feature_cache=f"{x.feature_cache}-{number}") for number, x in enumerate(ours)]
+    result = race(workload, job, [*((Trainer(OURS, "benchmarks.ours"), x) for x in ours), *peers.items()])
+    for cache in (Path(x.feature_cache) for x in ours if x.feature_cache):
+        images = {span.image.digest for row in job.splits.training for span in row.images}
+        if len(list(cache.glob("*"))) != len(images):
+            raise RunnerError(f"anytune did not keep the features of {len(images)} images in the race's own cache.")
+    print(result, flush=True)
+    return result
+
+
+def _race_on_images(workload: Workload, args: argparse.Namespace, folder: Path) -> list[Result]:
+    results = []
+    for case in image_cases.cases(workload, folder):
+        if (result := _race_once(case, args, folder)) is None:
+            return []
+        results.append(result)
+        if args.json:
+            result.write(args.json.with_stem(f"{args.json.stem}-{Path(case.data).stem}"))
+        # TRL does the same work in every case, so the first one's heats serve all.
+        args.trl_setting = [Setting.parse(result.faster_peer.setting)]
+        print()
+    with quiet_transformers():
+        reading = image_cases.seconds_to_read(workload, folder)
+    first = results[0]
+    ours, theirs = sum(first.finishers[0].seconds), sum(first.faster_peer.seconds)
+    print(
+        f"Before step 1, anytune reads the data in {reading * 1000:.1f} ms an image. With that, its first epoch has "
+        f"{theirs / (ours + reading * args.steps * args.batch_size):.2f} times the speed of {TRL}"
+    )
+    return results
+
+
+def _run(args: argparse.Namespace, folder: Path) -> None:
+    flags: dict[str, Any] = vars(args) | {"name": args.workload, "changes": VARIANTS[args.variant]}
+    flags |= {"precision": args.precision[0], "feature_cache": None}
+    workload = Workload(**{field.name: flags[field.name] for field in dataclasses.fields(Workload)})
+    if args.workload == "images":
+        results = _race_on_images(workload, args, folder)
+    else:
+        results = [result] if (result := _race_once(workload, args, folder)) else []
+        if result and args.json:
+            result.write(args.json)
+    if not all(result.losses_agree for result in results):
         sys.exit(1)
 
 

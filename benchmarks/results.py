@@ -26,7 +26,8 @@ class Finisher:
     peak_bytes: int
     predicted_bytes: int | None
     # What the timed steps' necessary matmuls take in its arithmetic. Only for anytune does a shared prefix count once.
-    limit_seconds: float
+    # None with images, since it leaves out the tower.
+    limit_seconds: float | None
 
     @property
     def label(self) -> str:
@@ -88,15 +89,20 @@ class Result:
             if each.name == UNSLOTH and self.device.startswith("cpu"):
                 lines.append("  On a CPU, Unsloth runs transformers + PEFT with a chunked loss, not its GPU kernels.")
         rates = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in self.matmul_rates.items())
-        return [*lines, f"The limits are at {rates}"]
+        return lines + [f"The limits are at {rates}"] * bool(rates)
 
     def _table(self) -> list[str]:
-        header = "tokens/s", "peak MiB", "limit", "of limit", "first loss", "last loss"
-        return [" " * 18 + "".join(f"{x:>11}" for x in header)] + [
-            f"{x.label:<18}{self.speed(x):>11,.0f}{x.peak_bytes / 2**20:>11,.0f}{self.tokens / x.limit_seconds:>11,.0f}"
-            f"{x.limit_seconds / sum(x.seconds):>11.0%}{x.losses[0]:>11.4f}{x.losses[-1]:>11.4f}"
-            for x in self.finishers
-        ]
+        rows = [(x.label, self._cells(x)) for x in self.finishers]
+        lines = [("", list(rows[0][1])), *((label, list(cells.values())) for label, cells in rows)]
+        return [f"{label:<18}" + "".join(f"{x:>11}" for x in cells) for label, cells in lines]
+
+    def _cells(self, x: Finisher) -> dict[str, str]:
+        cells = {"tokens/s": f"{self.speed(x):,.0f}", "peak MiB": f"{x.peak_bytes / 2**20:,.0f}"}
+        if limit := x.limit_seconds:
+            cells |= {"limit": f"{self.tokens / limit:,.0f}", "of limit": f"{limit / sum(x.seconds):.0%}"}
+        else:
+            cells["s a step"] = f"{sum(x.seconds) / len(x.seconds):.2f}"
+        return cells | {"first loss": f"{x.losses[0]:.4f}", "last loss": f"{x.losses[-1]:.4f}"}
 
     def rival_of(self, finisher: Finisher) -> Finisher:
         """The peer that its speed is told against: the one that `speed_up` changed, or else the faster."""

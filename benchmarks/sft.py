@@ -2,11 +2,12 @@
 
 import functools
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import trl
-from datasets import Dataset
+from datasets import Dataset, Image, List
 from peft.utils.integrations import dequantize_module_weight
 from safetensors import safe_open
 from transformers import PrinterCallback, TrainerCallback
@@ -43,6 +44,18 @@ def _dpo_trainer() -> type:
     return OnOurTokens
 
 
+def _with_our_labels(collate: Callable[..., Any], rows: list[dict[str, Any]]) -> Any:
+    """TRL's collator makes the tokens and pixels. Its own answer-only loss would also train what follows a turn."""
+    batch = collate(rows)
+    batch["labels"].fill_(-100)
+    for row, ids, labels in zip(rows, batch["input_ids"], batch["labels"], strict=True):
+        length = len(row["input_ids"])
+        if ids[:length].tolist() != row["input_ids"]:
+            raise ValueError(f"TRL's tokens {ids.tolist()} are not anytune's {row['input_ids']}")
+        labels[:length] = torch.tensor(row["labels"])
+    return batch
+
+
 def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     class Pace(TrainerCallback):
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
@@ -59,6 +72,7 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     if task.beta:
         trainer_class, config_class, own = _dpo_trainer(), trl.DPOConfig, {"beta": task.beta}
     own |= {"padding_free": setting.padding_free, "max_length": None, "train_sampling_strategy": "sequential"}
+    own |= {"remove_unused_columns": False} if task.has_images else {}
     if task.generations:
         trainer_class, config_class = functools.partial(trl.GRPOTrainer, reward_funcs=scattered), trl.GRPOConfig
         own = {"num_generations": task.generations, "max_completion_length": task.max_new_tokens}
@@ -87,7 +101,12 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
             **own,
         )
         rows = Dataset.from_list(task.rows)
+        if task.has_images:
+            # The loader works one micro-batch ahead. Without rows to spare, the last step would skip that work.
+            rows = Dataset.from_list(task.rows + task.rows[: task.batch_size]).cast_column("images", List(Image()))
         trainer = trainer_class(model=model, args=config, train_dataset=rows, processing_class=tokenizer)
+        if task.has_images:
+            trainer.data_collator = functools.partial(_with_our_labels, trainer.data_collator)
         trainer.add_callback(Pace())
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -89,6 +89,7 @@ class Task:
     has_experts: bool
     batch_size: int
     # Every step's rows, in order: their input_ids and labels, or for DPO their prompt_ids, chosen_ids and rejected_ids.
+    # A row with images also has its messages, and its images' paths.
     rows: list[dict[str, Any]]
     setting: Setting = dataclasses.field(default_factory=Setting)
     # The `precision` of anytune.speed_up, where the setting has it.
@@ -98,6 +99,12 @@ class Task:
     # For GRPO, whose rows are prompts as messages: the completions of each prompt, and their most tokens.
     generations: int | None = None
     max_new_tokens: int | None = None
+    # The image processor's settings; None for rows of text.
+    processor_args: dict[str, Any] | None = None
+
+    @property
+    def has_images(self) -> bool:
+        return self.processor_args is not None
 
     @classmethod
     def read(cls, path: Path) -> Self:

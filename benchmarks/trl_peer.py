@@ -10,13 +10,14 @@ from benchmarks.turns import Turns
 
 def train(task: Task, turns: Turns) -> None:
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoTokenizer
+    from transformers import AutoProcessor, AutoTokenizer
 
     from benchmarks import sft
 
     options = {"experts_implementation": "eager"} if task.setting.eager_experts else {}
     precision = "fp32" if task.setting.fp32 else task.precision
-    base = transformers_base(task.model, task.device, precision, task.quantize, revision=task.revision, **options)
+    options |= {"has_images": task.has_images, "revision": task.revision}
+    base = transformers_base(task.model, task.device, precision, task.quantize, **options)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=task.rank,
@@ -32,7 +33,9 @@ def train(task: Task, turns: Turns) -> None:
 
         anytune.speed_up(model, precision=task.speed_up_precision)
     turns.start(task.device, sft.PACKAGES)
-    sft.train(task, model, AutoTokenizer.from_pretrained(task.model, revision=task.revision), turns)
+    auto = AutoProcessor if task.has_images else AutoTokenizer
+    processor = auto.from_pretrained(task.model, revision=task.revision, **task.processor_args or {})
+    sft.train(task, model, processor, turns)
 
 
 if __name__ == "__main__":

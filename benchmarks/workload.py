@@ -1,6 +1,7 @@
 """What every trainer in a race is asked to do."""
 
 import dataclasses
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,11 @@ NAMED: dict[str, dict[str, Any]] = {
     "intents": {"batch_size": 16},
     "pairs": {"batch_size": 4},
     "long": {"batch_size": 1, "max_length": 4096, "peer_checkpointing": True},
+    "images": {
+        "batch_size": 4,
+        "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "processor_args": {"do_image_splitting": False},
+    },
 }
 
 
@@ -44,6 +50,9 @@ class Workload:
     system: str | None = None
     # Keys of the recipe, for one of VARIANTS.
     changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # For rows with images: the processor's settings, and a folder that stands in for the user's cache of features.
+    processor_args: dict[str, Any] | None = None
+    feature_cache: str | None = None
 
     @property
     def flags(self) -> str:
@@ -64,6 +73,7 @@ class Workload:
             "warmup_steps": 0,
             "out": out,
             "system": self.system,
+            "processor_args": self.processor_args,
         } | self.changes
         if self.memory_limit is not None:
             keys["memory_limit"] = self.memory_limit
@@ -87,6 +97,10 @@ class Workload:
             raise InputError(f"The rows call for {recipe.objective}, and only sft, dpo and grpo are raced.")
         start = new_lora(checked.meta_model, list(checked.start.modules), recipe.rank, recipe.alpha, recipe.seed)
         save_file({name: weights.a for name, weights in start.modules.items()}, adapter)
+        rows = list(map(_for_peer, checked.splits.training_units[: (self.steps + 1) * self.batch_size]))
+        if self.processor_args is not None:
+            lines = Path(self.data).read_bytes().splitlines()
+            rows = [row | json.loads(line) for row, line in zip(rows, lines, strict=True)]
         return Task(
             model=checked.source.name,
             revision=checked.source.commit,
@@ -103,10 +117,11 @@ class Workload:
             dora=recipe.method == "dora",
             has_experts=any(map(holds_experts, checked.meta_model.modules())),
             batch_size=self.batch_size,
-            rows=list(map(_for_peer, checked.splits.training_units[: (self.steps + 1) * self.batch_size])),
+            rows=rows,
             beta=recipe.beta,
             generations=recipe.generations if recipe.objective == "grpo" else None,
             max_new_tokens=recipe.max_new_tokens,
+            processor_args=self.processor_args,
         )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anytune
-from tests import classes, methods, new_tokens, oracle, rollouts, tiny
+from tests import classes, methods, new_tokens, oracle, rollouts, seeing, tiny
 from tests.distributed.launching import TOLERANCE, assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.int16 import time_int16_at
 from tests.packed import save_compressed
@@ -42,6 +42,18 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
 def test_two_nodes_train_as_one_process_with_any_objective(keys, tmp_path):
     cases = {"qlora": keys | {"quantize": "nf4", "trick": "small passes"}, "dpo": with_feedback("dpo", keys)}
     compare(cases, torchrun(2, 1), tmp_path)
+
+
+@pytest.mark.slow
+def test_ranks_train_on_images_as_one_process_even_when_one_has_none(image_recipe, tmp_path):
+    keys = image_recipe | {"eval_data": image_recipe["data"], "device": "cpu", "shuffle": False, "lr": 1e-3}
+    cases = {"frozen": keys, "train_vision": keys | {"train_vision": True}}
+    compare(cases, torchrun(2, 1), tmp_path)
+    (rewards := tmp_path / "rewards.py").write_text(rollouts.REWARDS_FILE, encoding="utf-8")
+    rows = [{"image": name, "prompt": "What is it?"} for name in ("a.png", None, "b.png", "c.png")]
+    sampled = {"data": seeing.write_rows(tmp_path / "data", rows, "prompts.jsonl"), "eval_data": None}
+    sampled |= {"reward": f"{rewards}:vowels", "generations": 3, "max_new_tokens": 8}
+    compare({"grpo": keys | sampled}, srun(2), tmp_path, shards=["none"])
 
 
 def with_feedback(objective, keys, trained=True):

@@ -16,7 +16,7 @@ from anytune.models.rotary import angles_of
 from anytune.nn.attention import Heads
 from anytune.nn.instances import class_name
 from anytune.nn.stream import Norm
-from tests import oracle, tiny
+from tests import oracle, seeing, tiny
 from tests.exports import gguf_cases
 from tests.families import FUSED, NEWER, OWN_CODE, TARGETS, long_rope
 from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
@@ -42,8 +42,10 @@ def fused_pair(recipe, folder, tmp_path, targets=TARGETS, **keys):
     return ours, theirs
 
 
-def test_every_described_family_is_tested_here_and_in_llama_cpp():
+def test_every_described_family_is_tested_here_and_in_llama_cpp(seeing_folder):
     decoders = {class_name(tiny.model(**config).get_decoder()) for config in (FUSED | NEWER).values()}
+    # The decoders that come only beside a vision tower are in test_images.py.
+    decoders |= {class_name(seeing.loaded(seeing_folder(x)).get_decoder()) for x in seeing.KINDS if "qwen" in x}
     assert decoders == {f"transformers.models.{x}" for x in families._FAMILIES if x.partition(".")[0] in CONFIG_MAPPING}
     in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()}
     assert in_llama_cpp == set(gguf_families.FAMILIES)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from anytune.data.batching import Limits, every_micro_batch
+from anytune.inference.engine import scheduler
+from anytune.inference.engine.own_runner import PaddedRunner
 from anytune.inference.engine.rows import Request
 from anytune.inference.engine.scheduler import Engine
 from tests import oracle, seeing
@@ -123,15 +125,20 @@ def test_rows_share_an_image_only_if_it_is_the_same(image_recipe):
 
 @grid(
     kind=KINDS,
-    kernels=["auto", "reference"],
-    quick=[(x, "auto") for x in KINDS] + [("qwen3_vl", "reference"), ("gemma3", "reference")],
+    way=["auto", "reference", "padded"],
+    quick=[(x, "auto") for x in KINDS] + [(x, way) for x in ("qwen3_vl", "gemma3") for way in ("reference", "padded")],
     rest="slow",
 )
-def test_generation_has_transformers_log_probabilities(kind, kernels, seeing_folder, image_recipe, tmp_path):
+def test_generation_has_transformers_log_probabilities(kind, way, seeing_folder, image_recipe, tmp_path, monkeypatch):
+    kernels = "reference" if way == "reference" else "auto"
+    if way == "padded":
+        monkeypatch.setattr(scheduler, "why_no_fused_decoding", lambda *_: "a test says so")
     ours, theirs = pair(base := seeing_folder(kind), image_recipe | {"kernels": kernels}, tmp_path, with_tower=True)
     network, processor = ours.stepper.network, seeing.processor_of(base)
     prompts = [row.prompt(row.first_label) for row in ours.job.splits.training]
     engine = Engine(network.model.eval(), network.logit_transform, ours.job.audit.encoder.tokenizer, 1 << 28, 400)
+    if way == "padded" and kind in ("qwen3_vl", "gemma3"):
+        assert isinstance(engine._new_runner(), PaddedRunner)
     # Steps then end inside images.
     engine.plan = replace(engine.plan, step_tokens=11)
     completions = dict(engine.completions([Request(x.input_ids, 4, images=x.images) for x in prompts]))

@@ -53,6 +53,19 @@ def waits_in(function, device):
     return [wait for wait in pretend_device.waits if function in wait and wait[-1] not in unavoidable]
 
 
+@grid(kind=["gemma3", "qwen3_vl", "idefics3"], train_vision=[False, True], slow=[0, 3])
+def test_images_train_and_generate_as_on_the_cpu(image_recipe, seeing_folder, device, tmp_path, kind, train_vision):
+    results = []
+    for where in (str(device), "cpu"):
+        keys = {"model": seeing_folder(kind), "device": where, "out": tmp_path / where.partition(":")[0], "epochs": 2}
+        run = anytune.train(**image_recipe | keys | {"lr": 1e-3}, train_vision=train_vision)
+        rows = anytune.predict(
+            run.path, data=image_recipe["data"], max_new_tokens=3, temperature=0, device=where, precision="fp32"
+        )
+        results.append(([x["loss"] for x in run.history], [x["prediction"] for x in rows]))
+    assert results[0] == (pytest.approx(results[1][0], abs=1e-4), results[1][1])
+
+
 @grid(case=CASES, quick=["llama"], slow=["qlora", "hybrid"])
 def test_training_evaluation_and_generation_give_the_cpus_results(train, command, device, tmp_path, case):
     results = []

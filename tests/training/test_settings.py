@@ -50,7 +50,7 @@ TESTED_ELSEWHERE = {
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
     *("resume", "save_every", "keep_checkpoints", "keep_best", "metrics", "patience", "processes", "shard"),
     *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "eos_token", "classify"),
-    "empty_system_turn",
+    *("empty_system_turn", "processor_args", "train_vision", "fetch_images", "feature_cache"),
     *("inherit", "share_system", "wandb_project", "wandb_entity", "wandb_name"),
     # The tests against TRL give each of these a value of its own.
     *("objective", "beta", "simpo_gamma", "desirable_weight", "undesirable_weight"),

@@ -80,7 +80,7 @@ def _read_rows(start: Start) -> tuple[Splits, Tokenizer, UntrainedTokens]:
     recipe, source, tokenizer = start.recipe, start.source, start.tokenizer()
     known = len(tokenizer)
     splits, audit = read_splits(
-        recipe, source, encoder_for(recipe, tokenizer, source), offered_columns=start.offered_columns
+        recipe, source, encoder_for(recipe, tokenizer, model=source), offered_columns=start.offered_columns
     )
     special = special_tokens(source.meta_model(), tokenizer, known, splits, start.lora, recipe.init_adapter)
     audit.report()

@@ -4,7 +4,7 @@ All remarks are in the store beside the tokens, so a start from the cache report
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,6 +101,10 @@ class Dataset:
     @property
     def has_images(self) -> bool:
         return bool(self.examples.column("images").any())
+
+    @property
+    def image_files(self) -> Collection[str]:
+        return self._notes["image_files"].keys()
 
     @property
     def task_columns(self) -> frozenset[str]:

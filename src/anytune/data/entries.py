@@ -316,10 +316,7 @@ class EntryStream:
             return DroppedRow(row.origin, found)
         chat, task = found
         if not (is_always or task["answer"] is None):
-            raise ShapeError(
-                "it seems to have an answer in a column of no known shape. Pass --columns response=COLUMN to train on "
-                "that answer, or --columns ignore=COLUMN to train on the model's own"
-            )
+            self._check_left_out(row, *file.tasks.left_out([row.fields]))
         self.shapes[PROMPTS] += 1
         return Entry(row.origin, chat, task=task, taught=taught.answer if taught else "")
 

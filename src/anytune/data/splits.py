@@ -20,6 +20,7 @@ from anytune.data.entries import USUAL_LENGTH, DataSettings, EntryStream
 from anytune.data.examples import Example, Units, lengths_of
 from anytune.data.mixing import by_part, find_parts, weighted
 from anytune.data.readers.files import FileSource
+from anytune.data.readers.images import with_absolute_paths
 from anytune.data.readers.rows import Item, ReadOptions, Row, Source, normalised
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.pairs import find_pair
@@ -57,7 +58,11 @@ def max_length_for(recipe: Recipe, source: ModelLimits) -> int:
 
 
 def encoder_for(
-    recipe: Recipe, tokenizer: Tokenizer, model: ImageModel, now: datetime | None = None, is_resumed: bool = False
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    now: datetime | None = None,
+    is_resumed: bool = False,
+    model: ImageModel | None = None,
 ) -> Encoder:
     """Gives the tokenizer the recipe's template and any tokens that the template needs, and wraps it."""
     if recipe.system == "":
@@ -312,8 +317,8 @@ def read_splits(
         data.added_ids,
         record=record,
         read_again={
-            key: EntryStream(given.sources, encoder, given.settings).items()
-            for key, given in zip(("data", "eval_data"), inputs, strict=False)
+            key: with_absolute_paths(EntryStream(given.sources, encoder, given.settings).items(), dataset.image_files)
+            for key, given, dataset in zip(("data", "eval_data"), inputs, datasets, strict=False)
         },
         fingerprints={"data": training.fingerprint(), "eval_data": held_out.fingerprint() if held_out else None},
         files=frozenset(Path(x.name).resolve() for given in inputs for x in given.sources if type(x) is FileSource),

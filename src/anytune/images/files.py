@@ -4,11 +4,11 @@ import base64
 import io
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import xxhash
 
 from anytune.errors import InputError, first_line
@@ -110,6 +110,7 @@ def _too_many_pixels(name: str) -> ImageError:
 
 def _as_shown(image: "Image", name: str) -> "Image":
     """The image upright, in 8-bit RGB, and on white where it is transparent."""
+    import numpy as np
     from PIL import Image, ImageCms, ImageOps
 
     if image.width * image.height > MAX_PIXELS:
@@ -123,8 +124,10 @@ def _as_shown(image: "Image", name: str) -> "Image":
         levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
         image = Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        # A viewer too passes over a profile that it cannot use.
+        with suppress(ImageCms.PyCMSError):
+            screen = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

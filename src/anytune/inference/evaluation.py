@@ -208,7 +208,7 @@ def training_digests(
     text = record.get("identity", {}).get("started")
     started = datetime.fromisoformat(text) if text else None
     # The run's tokenizer already has the template that was trained.
-    encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(TOKENIZER_KEYS)), tokenizer(), source, started)
+    encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(TOKENIZER_KEYS)), tokenizer(), started, model=source)
     recipe = recipe.model_copy(update={"eval_data": None})
     for candidate in (recipe, *candidate_recipes(recipe), recipe.model_copy(update={"data": evaluated.data})):
         data = candidate.data

@@ -121,7 +121,7 @@ class TrainedModel:
             advice = "Give the original with --model, or name this one there to use it anyway"
             is_other = check_base_is_same(self.folder, self.source, is_named or found.has_own_base, advice)
             self.base_is_other = None if found.has_own_base and not is_named else is_other
-        self.encoder = encoder_for(recipe, self.own_tokenizer(), self.source)
+        self.encoder = encoder_for(recipe, self.own_tokenizer(), model=self.source)
         self._longest_row = max_length_for(recipe, self.source)
         compute, int16 = self.precision.compute, self.precision.int16
         self.storage = Storage.of(self.source, self.device.torch_device, compute, recipe.quantize, int16)

@@ -1,17 +1,22 @@
 """Writes a run's files in the folder that `claim_folder` has locked: its recipe, tokenizer, result and rows."""
 
+import codecs
+import hashlib
+import io
 import itertools
 import json
 import math
+import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from anytune.data.chat.choice import portable_template
@@ -54,6 +59,8 @@ TRAINED_ROWS_FILE = "trained_rows.bin"
 _DIGEST_DTYPE = "<u8"
 # This digest stands for the rows of an earlier run that saved no digests.
 UNKNOWN_ROWS = np.zeros(1, np.uint64)
+
+_MOST_ROW_BYTES_HELD = 64 << 20
 
 
 class RunFolder:
@@ -166,10 +173,8 @@ class RunFolder:
         self.update(**details, files=files, summary=None)
         ignore_private_files(self.path)
         for name, content in self._files.items():
-            # A disk that is nearly full has no room for a second copy.
-            if not ((file := self.path / name).is_file() and file.read_bytes() == content):
-                file.parent.mkdir(exist_ok=True)
-                atomic.write_bytes(file, content)
+            with io.BytesIO(content) if isinstance(content, bytes) else content as stream:
+                _write_if_changed(self.path / name, stream)
         self._files.clear()
 
     def _remove(self, names: Iterable[str | Path]) -> None:
@@ -180,21 +185,42 @@ class RunFolder:
                 atomic.partial_of(file).unlink(missing_ok=True)
                 atomic.remove_empty(self.path / folder for folder in file.relative_to(self.path).parents[:-1])
 
-    def _repeatable(self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]) -> tuple[Recipe, dict[str, bytes]]:
+    def _repeatable(
+        self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]
+    ) -> tuple[Recipe, dict[str, bytes | IO[bytes]]]:
         """The recipe with absolute paths, and files for rows from Python or a pipe, so that it repeats the run."""
-        files: dict[str, bytes] = {}
+        files: dict[str, bytes | IO[bytes]] = {}
         changes: dict[str, Any] = {"chat_template": recipe.chat_template and portable_template(recipe.chat_template)}
         changes |= {key: tuple(map(as_saved, entries)) for key in CODE_KEYS if (entries := getattr(recipe, key))}
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
             if entries and (not isinstance(entries[0], str) or any(map(is_pipe, entries))):
-                files[saved_rows_name(key)] = json_lines(rows[key], recipe.encoding)
+                # Rows with images may not fit in memory.
+                files[saved_rows_name(key)] = spool = tempfile.SpooledTemporaryFile(_MOST_ROW_BYTES_HELD)  # noqa: SIM115
+                for line in json_lines(rows[key], recipe.encoding):
+                    spool.write(line)
                 entries = [str(self.path / saved_rows_name(key))]
                 # The saved rows are that split alone.
                 changes |= {"split": "train", "subset": None} if key == "data" else {}
             if entries:
                 changes[key] = tuple(map(portable, entries))
         return recipe.model_copy(update=changes), files
+
+
+def _write_if_changed(file: Path, content: IO[bytes]) -> None:
+    """A disk that is nearly full has no room for a second copy."""
+
+    def digest(stream: Any) -> bytes:
+        stream.seek(0)
+        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()
+
+    with suppress(OSError), file.open("rb") as present:
+        if digest(present) == digest(content):
+            return
+    content.seek(0)
+    file.parent.mkdir(exist_ok=True)
+    with atomic.writing(file) as written:
+        shutil.copyfileobj(content, written)
 
 
 def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -204,9 +230,9 @@ def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         return {file.relative_to(scratch).as_posix(): file.read_bytes() for file in files}
 
 
-def json_lines(items: Iterable[Item], encoding: str | None = None) -> bytes:
+def json_lines(items: Iterable[Item], encoding: str | None = None) -> Iterator[bytes]:
     """The rows as JSON Lines. `encoding` is the recipe's, in which they will be read back."""
-    return "".join(_as_json(_fields_of(item)) + "\n" for item in items).encode(encoding or "ascii")
+    return codecs.iterencode((_as_json(_fields_of(item)) + "\n" for item in items), encoding or "ascii")
 
 
 def _fields_of(item: Item) -> Mapping[str, Any] | None:

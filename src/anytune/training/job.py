@@ -130,7 +130,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     if asked.teacher and (folder := Path(asked.teacher).expanduser()).exists():
         resolved["teacher"] = str(folder.resolve())
     recipe = start.recipe.model_copy(update=resolved)
-    encoder = encoder_for(recipe, tokenizer, source, started, is_resumed=before is not None)
+    encoder = encoder_for(recipe, tokenizer, started, is_resumed=before is not None, model=source)
     if teacher := Teacher.of(recipe):
         teacher.check_vocabulary(tokenizer)
     read = functools.partial(read_splits, source=source, encoder=encoder, offered_columns=start.offered_columns)

@@ -102,7 +102,7 @@ def test_other_names_give_another_digest(tmp_path):
 
 @pytest.mark.parametrize("encoding", [None, "utf-16"])
 def test_saved_rows_read_back_the_same(dataset, tmp_path, encoding):
-    path = write(tmp_path / "rows.jsonl", json_lines(read(dataset)[0], encoding))
+    path = write(tmp_path / "rows.jsonl", b"".join(json_lines(read(dataset)[0], encoding)))
     assert fields_of(path, encoding=encoding) == NAMED
 
 

@@ -102,12 +102,18 @@ def test_distillation_completes_only_the_rows_without_an_answer():
     examples = list(read([*answered, *unanswered], "unanswered").examples)
     assert examples[:3] == list(dataset_of(answered).examples)
     assert [tiny.tokenizer().decode(x.input_ids) for x in examples[3:] if x.task] == [PROMPT] * 3
-    with pytest.raises(InputError, match="--columns response=COLUMN"):
+    with pytest.raises(InputError, match='--columns "response=target"'):
         read([{"input": ASK, "target": 72}], "unanswered")
     with pytest.raises(InputError, match='--columns "response=target"'):
         read([{"input": ASK, "target": "72"}], "unanswered")
     with pytest.raises(InputError, match="should be text"):
         read([{"prompt": ASK, "completion": {"total": 72}}], "unanswered")
+
+
+def test_distillation_notices_an_answer_that_only_a_late_row_has():
+    rows = [{"input": ASK}] * 3000 + [{"input": ASK, "reward_model": {"ground_truth": 72}}]
+    with pytest.raises(InputError, match=r"3,?001.*leaves out 'reward_model'"):
+        read(rows, "unanswered")
 
 
 @pytest.mark.parametrize(
@@ -116,6 +122,7 @@ def test_distillation_completes_only_the_rows_without_an_answer():
         {"instruction": ASK, "email": WORKED},
         {"question": ASK, "reply": "72"},
         {"question": ASK, "sql": "SELECT 72"},
+        {"input": ASK, "target": "72"},
         {"prompt": [USER], "context": WORKED},
     ],
 )

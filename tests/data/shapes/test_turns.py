@@ -94,7 +94,7 @@ def test_tools_results_and_reasoning_as_parts(row):
     "part", [{"inlineData": {"data": "AA"}}, {"fileData": {"fileUri": "a"}}, {"document": {"a": 1}}]
 )
 def test_a_part_that_is_no_text_is_refused(part):
-    with pytest.raises(InputError, match="text alone"):
+    with pytest.raises(InputError, match="text and images alone"):
         dataset_of([{"contents": said("parts", ("user", {"text": "a"}, part), ("model", {"text": "b"}))}])
 
 

@@ -8,12 +8,14 @@ import posixpath
 import re
 import urllib.parse
 import urllib.request
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.hub import HubFile
-from anytune.data.readers.rows import Source
+from anytune.data.readers.rows import Item, Row, Source
 from anytune.errors import InputError, first_line
 from anytune.images.files import MAX_BYTES, EncodedImage, ImageError, digest_of, file_content, too_many_bytes
 from anytune.notices import abridged
@@ -23,7 +25,7 @@ from anytune.version import __version__
 _BARE_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[A-Za-z0-9+/=\s]{32,}")
 _WEB = re.compile("https?://", re.IGNORECASE)
 _SECONDS_TO_WAIT = 30
-_LONGEST_SHOWN = 120
+_LONGEST_SHOWN, _LONGEST_PATH = 120, 4096
 
 
 def is_embedded(name: str) -> bool:
@@ -104,6 +106,21 @@ class ImageFinder:
         if len(content) > MAX_BYTES:
             raise too_many_bytes(shown(address))
         return EncodedImage.of(content)
+
+
+def with_absolute_paths(items: Iterable[Item], files: Collection[str]) -> Iterator[Item]:
+    """Rows from Python or a pipe, with the paths of these image files made absolute, so that they can be saved."""
+    folder = folder_of(None)
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: absolute(x) for key, x in value.items()}
+        if isinstance(value, list):
+            return list(map(absolute, value))
+        is_name = isinstance(value, str) and len(value) < _LONGEST_PATH
+        return path if is_name and (path := str(folder / value.strip())) in files else value
+
+    return (replace(x, fields=absolute(x.fields)) if files and isinstance(x, Row) else x for x in items)
 
 
 def are_unchanged(files: dict[str, str]) -> bool:

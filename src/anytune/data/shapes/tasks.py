@@ -79,7 +79,7 @@ class TaskReader:
             with suppress(RowError):
                 meanings.append(self._asked(row, self._interpreter.named.without_ignored(normalise_keys(row)), None))
         others = [item for meaning in meanings for item in meaning.others.items()]
-        answers = {name for name, value in others if isinstance(value, str) and may_be_answer(name)}
+        answers = {name for name, value in others if _may_hold_answer(name, value)}
         return {name for name, _ in others}, sorted(answers.union(column.name for column in suspects(meanings)))
 
     def _asked(self, row: Mapping[str, Any], fields: Mapping[str, Any], answer: str | None) -> Meaning:
@@ -91,6 +91,11 @@ class TaskReader:
         asked = self._prompts.meaning({name: x for name, x in row.items() if name not in apart})
         others = asked.others | {str(name): x for name, x in apart.items() if not is_blank(x)}
         return replace(asked, others=others, is_chat=asked.is_chat or has_messages)
+
+
+def _may_hold_answer(name: str, value: Any) -> bool:
+    is_read_as_one = _answer(normalise_keys({name: value}), None, Columns({})) is not None
+    return is_read_as_one or (isinstance(value, str) and may_be_answer(name))
 
 
 def _for_rewards(fields: Mapping[str, Any], answer: str | None, has_messages: bool) -> set[str]:

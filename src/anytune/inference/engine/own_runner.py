@@ -22,7 +22,7 @@ from anytune.model_types import CausalLM
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.own_layers import vocabulary_sizes, why_self_test_fails
 from anytune.models.rotary import depends_on_length, forget_longer_rows
-from anytune.models.vision import known_vision, vision_of
+from anytune.models.vision import known_vision
 from anytune.nn.instances import parameter_names, running_device
 from anytune.ops.image_layout import positions_on_axes
 from anytune.planner.generation import GenerationPlan
@@ -37,21 +37,23 @@ _Layers = list[tuple[Tensor, Tensor]]
 
 @sdpa_kernel(_NOT_CUDNN)
 def _call(
-    model: CausalLM, ids: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any, images: Spans = ()
+    model: CausalLM, ids: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any, images: Sequence[Spans] = ()
 ) -> tuple[Tensor, Any]:
     """The logits after each row's new `ids`, and the cache. With those, the rows have these lengths.
 
-    Only a single row may have `images`.
+    `images` has each row's. They are read with the whole of their row, and no other.
     """
     device, names = running_device(model.get_input_embeddings()), parameter_names(model)
     name = next((x for x in _CACHE_NAMES if x in names), "")
     positions = torch.arange(-max(lengths), 0, device="cpu") + torch.tensor(lengths, device="cpu")[:, None]
     given = {"input_ids": torch.tensor(ids, device="cpu"), "position_ids": positions[:, -len(ids[0]) :]}
     given |= {"attention_mask": (positions >= 0).long()} if len(set(lengths)) > 1 else {}
-    if images and images[0].grid:
-        given["position_ids"] = torch.from_numpy(positions_on_axes(images, range(lengths[0])[-len(ids[0]) :]))[:, None]
+    if any(span.grid for spans in images for span in spans):
+        by_row = (positions_on_axes(x, range(n)[-len(ids[0]) :]) for x, n in zip(images, lengths, strict=True))
+        given["position_ids"] = torch.stack(list(map(torch.from_numpy, by_row)), dim=1)
     arguments: dict[str, Any] = {key: send(x, device) for key, x in given.items() if key in names or key == "input_ids"}
-    arguments |= known_vision(model).own_arguments(arguments["input_ids"], images) if images and cache is None else {}
+    if any(images) and len(ids[0]) == lengths[0]:
+        arguments |= known_vision(model).own_arguments(arguments["input_ids"], *images)
     arguments |= {"logits_to_keep": 1} if "logits_to_keep" in names else {}
     arguments |= {name: cache} if name and cache is not None else {}
     output = model(**arguments, use_cache=bool(name), return_dict=True)
@@ -83,7 +85,7 @@ class SingleRunner:
             with sdpa_kernel(_NOT_CUDNN):
                 return [row], model(**arguments, use_cache=False, return_dict=True).logits[:, -1].float()
         new = row.tokens[0 if (cache := self._cache_of[row]) is None else -1 :]
-        logits, self._cache_of[row] = _call(model, [new], [len(row.tokens)], cache, images)
+        logits, self._cache_of[row] = _call(model, [new], [len(row.tokens)], cache, [images])
         return [row], logits
 
 
@@ -126,11 +128,12 @@ class PaddedRunner:
             lengths = [len(row.tokens) for row in self._rows]
             if self._cache.get_seq_length() >= max(lengths):
                 self._cache = _cache_with(_layers_of(self._cache, 1 - max(lengths), None))
-            logits.append(_call(self._model, [row.tokens[-1:] for row in self._rows], lengths, self._cache)[0])
+            newest, images = [row.tokens[-1:] for row in self._rows], [row.request.images for row in self._rows]
+            logits.append(_call(self._model, newest, lengths, self._cache, images)[0])
             parts.append(_layers_of(self._cache))
         if joining := [row for row in rows if row not in self._rows]:
             for row in joining:
-                logits.append(self._prefill(row.tokens))
+                logits.append(self._prefill(row.tokens, row.request.images))
                 parts.append(self._last[1])
             self._rows += joining
             width = max(len(row.tokens) for row in self._rows)
@@ -138,7 +141,12 @@ class PaddedRunner:
             self._cache = _cache_with([(_stacked(keys, width), _stacked(values, width)) for keys, values in by_layer])
         return list(self._rows), torch.cat(logits)
 
-    def _prefill(self, tokens: list[int]) -> Tensor:
+    def _prefill(self, tokens: list[int], images: Spans) -> Tensor:
+        if images:
+            logits, _ = _call(self._model, [tokens], [len(tokens)], cache := _cache_with([]), [images])
+            # Equal placeholders may stand for another image.
+            self._last = tokens[: images[0].start], _layers_of(cache)
+            return logits
         earlier, layers = self._last
         shared = len(common_prefix([earlier, tokens[:-1]]))
         cache = _cache_with([(k[:, :, :shared], v[:, :, :shared]) for k, v in layers] if shared else [])
@@ -201,8 +209,6 @@ def why_no_batches(model: CausalLM) -> str:
     config = model.config.get_text_config(decoder=True)
     if compute_of(model).reference:
         return "kernels is 'reference'"
-    if vision_of(model) is not None:
-        return "its own code is given one row's images at a time"
     if depends_on_length(config):
         return "its RoPE depends on the longest row of a batch"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

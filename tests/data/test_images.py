@@ -1,0 +1,325 @@
+"""Rows with images, in the shapes that people have them, give the tokens and the pixels of the plainest shape."""
+
+import base64
+import csv
+import json
+import shutil
+import threading
+from http.server import ThreadingHTTPServer
+
+import datasets
+import pandas
+import pytest
+from PIL import Image
+
+from anytune import InputError
+from anytune.data.splits import encoder_for, read_splits
+from anytune.recipe.files import make_recipe
+from anytune.training.start import find_start
+from tests import seeing, tiny
+from tests.data.readers.stand_in_hub import hub as hub
+from tests.loopback import Responder
+from tests.seeing import chat
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return seeing.write_rows(tmp_path / "data").parent
+
+
+@pytest.fixture
+def read(seeing_folder, folder):
+    """The splits and the audit of some data. A list of rows is first written to a file beside the images."""
+
+    def run(data, model=None, as_file=True, **keys):
+        data = tiny.write_jsonl(folder / "own.jsonl", data) if as_file and isinstance(data, list) else data
+        start = find_start(make_recipe(None, {"model": model or seeing_folder(), "data": data, **keys}))
+        return read_splits(start.recipe, start.source, encoder_for(start.recipe, start.tokenizer(), model=start.source))
+
+    return run
+
+
+def content_of(splits):
+    return [
+        (x.input_ids, x.labels, [(span.start, span.image.pixels().tobytes()) for span in x.images])
+        for x in splits[0].training
+    ]
+
+
+def encoded(folder, name="a.png"):
+    return base64.b64encode((folder / name).read_bytes()).decode()
+
+
+def asking(*parts, **beside):
+    return {"messages": [{"role": "user", "content": list(parts), **beside}, {"role": "assistant", "content": "a cat"}]}
+
+
+def sharegpt(question):
+    return {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": "a cat"}]}
+
+
+def test_each_shape_of_one_image_reads_the_same(read, folder):
+    data, text, pair = encoded(folder), {"type": "text", "text": "What?"}, {"question": "What?", "answer": "a cat"}
+    url = f"data:image/png;base64,{data}"
+    rows = [
+        *(asking({"type": "image", key: "a.png"}, text) for key in ("image", "path", "url")),
+        asking({"type": "image_url", "image_url": {"url": url, "detail": "high"}}, text),
+        asking({"type": "image_url", "image_url": (folder / "a.png").as_uri()}, text),
+        asking({"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}),
+        asking({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}, text),
+        asking({"image": {"format": "png", "source": {"bytes": data}}}, {"text": "What?"}),
+        asking({"inlineData": {"mimeType": "image/png", "data": data}}, {"text": "What?"}),
+        asking({"image": "a.png"}, {"text": "What?"}),
+        asking(text, images=[data]),
+        asking({"type": "image", "text": None, "index": 0}, text) | {"images": ["a.png"]},
+        asking({"type": "image", "image": "a.png"}, text) | {"image": "a.png"},
+        *(sharegpt(x) | {"image": "a.png"} for x in ("<image>\nWhat?", "<image>What?", "<image>\r\nWhat?", "What?")),
+        *(pair | {name: "a.png"} for name in ("image", "Image Path", "img", "file_name", "filename")),
+        *(
+            pair | {"images": x}
+            for x in (["a.png"], "['a.png']", [{"bytes": None, "path": "./a.png"}], " ..\\data\\a.png ")
+        ),
+        pair | {"image": str(folder / "a.png"), "image_name": "a.png", "image_url": "http://127.0.0.1:1/a.png"},
+        pair | {"image": "elsewhere/a.png", "decoded_image": url},
+        pair | {"page": url},
+        {"instruction": "<image>What?", "output": "a cat", "images": ["a.png"]},
+    ]
+    (expected,) = content_of(read([chat("a cat", "a.png", "What?")]))
+    for row in rows:
+        assert content_of(read([row])) == [expected], row
+
+
+def test_images_keep_their_places_and_their_order(read):
+    expected = content_of(read([chat("a cat", "Is ", "b.png", " or ", "a.png", "?")]))
+    slots = [{"type": "image"} if x is None else {"type": "text", "text": x} for x in ("Is ", None, " or ", None, "?")]
+    for row in (
+        sharegpt("Is <image> or <image>?") | {"images": ["b.png", "a.png"]},
+        sharegpt("Is <image> or <image>?") | {"image_1": "b.png", "image_2": "a.png", "image_3": None},
+        asking(*slots) | {"images": ["b.png", "a.png"]},
+    ):
+        assert content_of(read([row])) == expected
+    named = {"left": "b.png", "right": "a.png", "reply": "a cat"}
+    columns = {"image": "left,right", "prompt": "Is {left} or {right}?", "response": "reply"}
+    assert content_of(read([named], columns=columns)) == expected
+    assert content_of(read([sharegpt("What?\n<image>") | {"image": "a.png"}])) == content_of(
+        read([chat("a cat", "What?", "a.png")])
+    )
+
+
+def test_embedded_images_read_as_their_files_do(read, folder, hub, monkeypatch):
+    rows = [{"image": name, "question": "What?", "answer": str(name)} for name in ("a.png", None, "b.png", "a.png")]
+    expected = content_of(read(rows))
+    assert [len(images) for *_, images in expected] == [1, 0, 1, 1]
+    opened = [row | {"image": row["image"] and Image.open(folder / row["image"])} for row in rows]
+    table = datasets.Dataset.from_list(
+        [row | {"image": row["image"] and (folder / row["image"]).read_bytes()} for row in rows]
+    )
+    table = table.cast_column("image", datasets.Image())
+    table.to_parquet(folder / "train.parquet")
+    hub.publish({"data/train.parquet": (folder / "train.parquet").read_bytes()})
+    for data in (
+        opened,
+        pandas.DataFrame(opened),
+        table,
+        table.to_iterable_dataset(),
+        folder / "train.parquet",
+        "owner/chats",
+    ):
+        assert content_of(read(data, as_file=False)) == expected, data
+    monkeypatch.chdir(folder)
+    assert content_of(read(rows, as_file=False)) == expected
+
+
+def write_csv(path, *lines):
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows(lines)
+    return path
+
+
+def test_an_image_may_be_all_of_a_prompt(read, folder, hub, tmp_path):
+    expected = content_of(read([chat("cat", "a.png"), chat("dog", "b.png")]))
+    for header in (("file_name", "text"), ("filename", "label"), ("image", "caption"), ("path", "answer")):
+        table = write_csv(
+            folder / "rows.csv", ("id", *header), (1, "a.png", "cat"), (2, "b.png", "dog"), (3, "", "owl")
+        )
+        splits, audit = read(table)
+        assert content_of((splits, audit)) == expected, header
+        assert "its prompt is blank" in next(iter(audit.datasets[0].dropped))
+    (images := tmp_path / "set" / "train").mkdir(parents=True)
+    for name in ("a.png", "b.png"):
+        shutil.copy(folder / name, images)
+    tiny.write_jsonl(
+        images / "metadata.jsonl", [{"file_name": "a.png", "text": "cat"}, {"file_name": "b.png", "text": "dog"}]
+    )
+    hub.publish({f"train/{file.name}": file.read_bytes() for file in images.iterdir()})
+    for data in (images, images.parent, "owner/chats"):
+        assert content_of(read(data)) == expected
+
+
+def test_a_hub_data_set_names_only_its_own_files(read, folder, hub):
+    for name, cause in ((str(folder / "a.png"), "outside"), ("../../a.png", "outside"), ("gone.png", "was not found")):
+        hub.publish({"rows.jsonl": json.dumps({"image": name, "text": "cat"}).encode()})
+        with pytest.raises(InputError, match=f"rows.jsonl, line 1: .*{cause}"):
+            read("owner/chats")
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (chat("x", "gone.png", "What?"), "gone.png' was not found"),
+        (chat("x", "cut.png", "What?"), "image 'cut.png' is damaged"),
+        (sharegpt("What?") | {"image": "data:image/png;base64,AAAA"}, "an embedded image is damaged"),
+        (sharegpt("What?") | {"image": "."}, "was not found"),
+        (sharegpt("What?") | {"image": 7}, "'image' should name an image"),
+        (sharegpt("<image><image>What?") | {"image": "a.png"}, "2 places for an image, and it has 1 image"),
+        (sharegpt("<image>What?") | {"images": ["a.png", "b.png"]}, "1 place for an image, and it has 2 images"),
+        (sharegpt("<image>\nWhat?"), "placeholder <image>, and the row has no image"),
+        (asking({"type": "image"}), "1 place for an image, and it has 0 images"),
+        (chat("x", "a.png") | {"image": "b.png"}, "both in its messages and in a column"),
+        (asking({"type": "image", "image": "a.png", "max_pixels": 64}), "max_pixels of its own"),
+        (chat([{"type": "image", "image": "a.png"}], "Draw."), "only a user's turn can have"),
+        (chat("x", "a.png", "\ufdd0"), "U\\+FDD0"),
+        (chat("x", "a.png") | {"video": "a.mp4"}, "text and images alone"),
+        (asking({"type": "input_audio", "input_audio": {"data": "AA"}}), "text and images alone"),
+        ({"image": "a.png", "text": "Why?", "label": "meme"}, "not clear which of"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_or_skipped(read, folder, row, cause):
+    (folder / "cut.png").write_bytes((folder / "a.png").read_bytes()[:300])
+    rows = [chat("a cat", "a.png", "What?"), row]
+    with pytest.raises(InputError, match=f"own.jsonl, line 2: .*{cause}"):
+        read(rows)
+    assert len(read(rows, skip_bad_rows=True)[0].training) == 1
+
+
+def test_a_web_address_is_fetched_only_on_request(read, folder, monkeypatch):
+    asked = []
+
+    class Handler(Responder):
+        def response(self):
+            asked.append(self.path)
+            return (200, (folder / "a.png").read_bytes(), {}) if self.path == "/a%20cat.png" else (404, b"", {})
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        found, lost = ([chat("a cat", f"http://127.0.0.1:{server.server_port}/{x}.png")] for x in ("a cat", "gone"))
+        with pytest.raises(InputError, match=r"line 1: .*only with --fetch-images"):
+            read(found)
+        assert not asked
+        assert content_of(read(found, fetch_images=True)) == content_of(read([chat("a cat", "a.png")]))
+        with pytest.raises(InputError, match=r"line 1: .*cannot be downloaded.*404"):
+            read(lost, fetch_images=True)
+        server.shutdown()
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen2_vl"])
+def test_no_image_token_is_a_label_and_no_cut_is_inside_an_image(read, seeing_folder, kind):
+    turns = [*chat("No.", "Is it?")["messages"], *chat("Yes.", "And ", "a.png", "b.png", "?")["messages"]]
+    (whole,) = read([{"messages": turns}], seeing_folder(kind), train_on="all")[0].training
+    inside = {index for span in whole.images for index in range(span.start, span.end)}
+    assert len(whole.images) == 2 and {i for i, label in enumerate(whole.labels) if label == -100} == inside
+    for span in whole.images:
+        for length, kept in ((span.start + 1, span.start), (span.end - 1, span.start), (span.end, span.end)):
+            (cut,) = read([{"messages": turns}], seeing_folder(kind), max_length=length)[0].training
+            assert cut.input_ids == whole.input_ids[:kept]
+            assert cut.images == tuple(x for x in whole.images if x.end <= kept)
+
+
+def test_the_image_token_stays_text_where_it_is_typed(read):
+    splits, audit = read([chat("<image> is a tag.", "a.png", "Is <image></image> a tag?")])
+    (row,), tokenizer = splits.training, audit.encoder.tokenizer
+    assert tokenizer.convert_tokens_to_ids("<image>") not in row.text_ids()
+    assert tokenizer.decode([x for x in row.labels if x != -100]) == "<image> is a tag.<|end|>"
+
+
+def test_a_row_that_is_tokenised_in_pieces_has_the_same_spans(read, monkeypatch):
+    rows = [chat("a cat", "so " * 99, "a.png", " and " * 50, "b.png")]
+    expected = content_of(read(rows))
+    monkeypatch.setattr("anytune.data.encoder.WINDOW", 10)
+    assert content_of(read(rows, max_rows=1)) == expected
+
+
+def test_cached_tokens_follow_the_images(read, folder, tmp_path, monkeypatch):
+    def state(data=folder / "rows.jsonl", **keys):
+        splits, audit = read(data, **keys)
+        return splits.fingerprints["data"], audit.datasets[0].was_cached
+
+    first, _ = state()
+    assert state() == (first, True)
+    assert state(processor_args="do_image_splitting=false")[0] != first
+    shutil.copytree(folder, tmp_path / "moved")
+    seeing.picture(9).save(folder / "c.png")
+    changed, _ = state()
+    assert changed != first
+    # The same relative name then means another file's images.
+    for place, expected in ((folder, changed), (tmp_path / "moved", first)):
+        monkeypatch.chdir(place)
+        assert state("rows.jsonl")[0] == expected
+    (tmp_path / "moved" / "c.png").rename(tmp_path / "c.png")
+    assert state("rows.jsonl", skip_bad_rows=True)[0] != first
+    (tmp_path / "c.png").rename(tmp_path / "moved" / "c.png")
+    assert state("rows.jsonl", skip_bad_rows=True)[0] == first
+
+
+def test_rows_about_one_image_are_held_out_together(read, folder):
+    for index in range(8):
+        seeing.picture(index).save(folder / f"{index}.png")
+    splits, audit = read([chat("x", f"{i}.png", f"Question {j}") for i in range(8) for j in range(3)], eval_split=0.25)
+    trained, held = ({row.images[0].image for row in rows} for rows in (splits.training, splits.held_out))
+    assert (len(trained), len(held), audit.datasets[0].duplicates()) == (6, 2, 0)
+    assert len(read([chat("x", "a.png", f"Question {j}") for j in range(8)], eval_split=0.25)[0].held_out) == 2
+
+
+def test_anytune_data_shows_each_images_size_and_tokens(output_of, seeing_folder, folder):
+    shown = output_of("data", folder / "rows.jsonl", "--model", seeing_folder("qwen2_vl"))
+    assert "<image of 18 x 44 pixels, 12 tokens><|vision_end|> or <|vision_start|><image of 40 x 24 pixels, 15" in shown
+    assert "3 images in 4 rows, of 12 to 15 tokens; the largest is 40 x 24 pixels" in shown
+    first = json.loads(
+        output_of("data", folder / "rows.jsonl", "--model", seeing_folder("qwen2_vl"), "--json").split("\n")[0]
+    )
+    assert first["images"] == [{"path": str(folder / "a.png"), "width": 40, "height": 24, "start": 7, "tokens": 15}]
+
+
+def test_a_model_that_takes_no_images_is_named(read, model_folder, tmp_path):
+    from benchmarks import tiny_models
+
+    tiny_models.save_tiny("llama4", tmp_path / "llama4")
+    for model, cause in (
+        (model_folder(), "of type llama, reads text alone"),
+        (tmp_path / "llama4", "of type llama4, only"),
+    ):
+        for row in (chat("x", "a.png"), sharegpt("What?") | {"image": "a.png"}, {"file_name": "a.png", "text": "cat"}):
+            with pytest.raises(InputError, match=f"line 1: .*{cause}"):
+                read([row], model)
+    # Here the name only says where the text came from.
+    assert len(read([{"file_name": "scan.png", "text": "cat"}], model_folder())[0].training) == 1
+
+
+def test_named_columns_keep_the_images_unless_those_are_ignored(read):
+    rows, columns = [{"image": "a.png", "q": "What?", "a": "a cat"}], "prompt=q,response=a"
+    assert content_of(read(rows, columns=columns)) == content_of(read([chat("a cat", "a.png", "What?")]))
+    assert content_of(read(rows, columns=f"{columns},ignore=image")) == content_of(read([chat("a cat", "What?")]))
+    with pytest.raises(InputError, match="'imgae', which no row has"):
+        read(rows, columns=f"{columns},image=imgae")
+
+
+def test_a_template_needs_a_place_for_images(read, seeing_folder, tmp_path):
+    with pytest.raises(InputError, match="'chatml' has no place for an image"):
+        read(seeing.ROWS, chat_template="chatml")
+    # Some models leave images to their processor's template.
+    shutil.copytree(seeing_folder(), model := tmp_path / "model")
+    own = (model / "chat_template.jinja").read_text(encoding="utf-8")
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": own}), encoding="utf-8")
+    (model / "chat_template.jinja").write_text(seeing.tiny_models.tokenizer().chat_template, encoding="utf-8")
+    assert content_of(read(seeing.ROWS, model)) == content_of(read(seeing.ROWS))
+
+
+def test_processor_args_are_checked(read, seeing_folder, model_folder):
+    with pytest.raises(InputError, match=r"'do_image_spliting', which .* Did you mean 'do_image_splitting'"):
+        read(seeing.ROWS, processor_args="do_image_spliting=false")
+    with pytest.raises(InputError, match="processor_args is set, but the model"):
+        read(tiny.chats(2), model_folder(), processor_args="max_pixels=256")
+    small = read(seeing.ROWS[:1], seeing_folder("qwen2_vl"), processor_args="max_pixels=256")[0].training[0]
+    assert small.images[0].grid == (1, 2)

@@ -1,5 +1,6 @@
 """The real llama.cpp, as a server on the loopback interface."""
 
+import base64
 import http.client
 import json
 import os
@@ -52,6 +53,21 @@ class Server:
         reply = self.ask("/v1/chat/completions", messages=messages, temperature=0, max_tokens=most_tokens)
         assert "choices" in reply, reply
         return reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]
+
+    def about_images(self, parts, most_tokens=64, **options):
+        """The whole greedy reply to one question. Each of its `parts` is a text, or the bytes of an image's file."""
+        content = [
+            {"type": "text", "text": x} if isinstance(x, str) else {"type": "image_url", "image_url": {"url": _url(x)}}
+            for x in parts
+        ]
+        options |= {"temperature": 0, "max_tokens": most_tokens, "cache_prompt": False}
+        reply = self.ask("/v1/chat/completions", messages=[{"role": "user", "content": content}], **options)
+        assert "choices" in reply, reply
+        return reply
+
+
+def _url(image):
+    return f"data:image/png;base64,{base64.b64encode(image).decode('ascii')}"
 
 
 @contextmanager

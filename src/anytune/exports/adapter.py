@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch.nn.functional as F
 
 from anytune.errors import InputError, first_line
-from anytune.exports import companions, serving
+from anytune.exports import companions, processor, serving
 from anytune.exports.merging import Merge
 from anytune.exports.options import ExportRequest
 from anytune.exports.subject import ExportSubject
@@ -20,6 +20,8 @@ from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter,
 
 
 def check(subject: ExportSubject, request: ExportRequest) -> str:
+    if subject.learned_images:
+        subject.show_images()
     if subject.source.commit is None and request.repo is not None:
         notify(
             "the base is a folder of this machine, so the pushed adapter names none. "
@@ -45,6 +47,8 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     quantize = subject.quantize if subject.is_quantized else trained.quantize and "none"
     stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, source.rope_scaling)
     write_stored_adapter(request.staging, source.meta_model(), stored)
+    if subject.image_probe:
+        companions.write_code_and_processors(subject, request.staging)
     companions.write_generation_config(subject, request.staging)
     companions.write_tokenizer(subject, request.staging)
 
@@ -54,14 +58,15 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     except InputError as error:
         raise verification_error(f"it does not load: {first_line(error)}") from error
     merge = Merge(subject.base, reloaded)
-    require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors()))
+    image, image_limits = processor.read_back(subject, request.staging)
+    require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors(), image=image))
     commands, limits = serving.commands_for_adapter(subject, request, _rank(lora))
     if cause := serving.why_not_bitsandbytes(subject):
         limits.append(
             f"bitsandbytes cannot give the {subject.quantization.upper()} base that was trained, since {cause}. "
             "Load the base with anytune, as the card does, or export with --to merged."
         )
-    return ExportResult(agreement, commands, limits=[*companions.limits(subject), *limits])
+    return ExportResult(agreement, commands, limits=[*companions.limits(subject), *image_limits, *limits])
 
 
 def _rank(lora: Lora) -> int:

@@ -117,7 +117,7 @@ def _is_text_or_texts(value: Any) -> bool:
 def describe_agreement(agreement: Agreement) -> str:
     without = f" ({agreement.base_divergence:.2g} without the adapter)" if agreement.base_divergence else ""
     return (
-        f"KL divergence {agreement.divergence:.2g}{without}, "
+        f"KL divergence {agreement.divergence:.2g}{without}{' on a text and an image' * agreement.has_image}, "
         f"the same likeliest token at {agreement.same_token:.0%} of positions"
     )
 
@@ -133,7 +133,8 @@ def write_card(subject: ExportSubject, request: ExportRequest, written: ExportRe
         relation, what = "quantized", "A GGUF of {}"
     if storage.is_quantized:
         tags.append("qlora")
-    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags, **origin.licence}
+    task = "image-text-to-text" if subject.image_probe else "text-generation"
+    metadata = {"library_name": library, "pipeline_tag": task, "tags": tags, **origin.licence}
     base = _inline_code(Path(origin.name).name)
     if origin.commit is not None:
         # The Hub refuses a card whose base is not one of its models.

@@ -16,6 +16,8 @@ from anytune.data.chat.template import Template
 from anytune.data.conversations import Conversation, RowError
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
+from anytune.exports.image_probe import image_template
+from anytune.exports.processor import save_args
 from anytune.exports.reference import PROBE_TURNS
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import verification_error
@@ -69,11 +71,16 @@ def write_generation_config(subject: ExportSubject, folder: Path) -> None:
 
 
 def processor_files(subject: ExportSubject) -> dict[str, Path]:
-    return code_and_processors(subject.companions, subject.encoder.own_template)
+    source, template = subject.companions, subject.encoder.own_template
+    if subject.image_probe and image_template(subject.encoder, subject.source) != by_name(template).get("default"):
+        # Chats with images were written by the processor's own template, whatever became of the tokenizer's.
+        template = source.tokenizer().chat_template
+    return code_and_processors(source, template)
 
 
 def write_code_and_processors(subject: ExportSubject, folder: Path) -> None:
     copy_files(files := processor_files(subject), folder)
+    save_args(subject, folder)
     values = subject.companions.read_json(PROCESSOR_TEMPLATE_FILE) if PROCESSOR_TEMPLATE_FILE in files else {}
     if source := values.get("chat_template"):
         # A processor takes this template over the tokenizer's.

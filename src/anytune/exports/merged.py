@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from anytune.errors import InputError, TrainingError, did_you_mean, first_line
-from anytune.exports import companions, serving
+from anytune.exports import companions, processor, serving
 from anytune.exports.merging import stochastically_rounded
 from anytune.exports.options import ExportRequest
 from anytune.exports.subject import ExportSubject
@@ -39,6 +39,8 @@ def check(subject: ExportSubject, request: ExportRequest) -> str:
             f"--quant '{quant}' is not one of {', '.join(_DTYPES)}, which --to merged takes."
             f"{did_you_mean(quant, _DTYPES) or ' Smaller types need --to gguf.'}"
         )
+    if subject.learned_images:
+        subject.show_images()
     # The Hub may fail to give these files, which should show before the weights are read.
     companions.processor_files(subject)
     return ""
@@ -61,19 +63,20 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     say("reading the export back")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-        reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
+        reloaded = ModelSource(str(folder), None, config, source.trust_remote_code, sees=source.sees)
         written = complete_checkpoint(reloaded)
     except (InputError, OSError, ValueError) as error:
         raise verification_error(f"it does not load: {first_line(error)}") from error
     _require_towers_copied(subject.base.stored, written)
-    require_exact(agreement := compare(subject, config, written.tensors, is_stochastic=True))
+    image, image_limits = processor.read_back(subject, folder)
+    require_exact(agreement := compare(subject, config, written.tensors, is_stochastic=True, image=image))
     commands, limits = serving.commands_for_model(subject, request)
     quant = next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None)
-    return ExportResult(agreement, commands, quant, [*companions.limits(subject), *limits])
+    return ExportResult(agreement, commands, quant, [*companions.limits(subject), *image_limits, *limits])
 
 
 def _require_towers_copied(base: StoredModel, written: StoredModel) -> None:
-    """Checks the base's tensors that the text model does not use, such as a vision tower. `compare` skips them."""
+    """Checks the base's tensors that the model does not use, such as a tower that it left out. `compare` skips them."""
     for key in base.unused:
         before, after = base.on_disk[key], written.on_disk.get(key)
         if after is None or after.shape != before.shape:

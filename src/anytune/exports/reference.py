@@ -13,9 +13,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.errors import TrainingError
+from anytune.exports.image_probe import Inputs
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.memory import return_freed_memory
 from anytune.inference.trained_model import TrainedModel
@@ -27,6 +29,7 @@ from anytune.models.loading.load import load_model
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import choose_storage
 from anytune.models.loading.stored import Blockwise, Reader, split
+from anytune.models.towers import tower_layers, vision_towers
 from anytune.models.vocabulary import large_tables
 from anytune.nn.embedding import AdaptableEmbedding, token_adapter_of
 from anytune.nn.experts import AdaptableParameters, is_stored_transposed
@@ -124,7 +127,7 @@ class Reference:
     """The trained model's predictions for the tokens `ids`, and the deltas of its weights."""
 
     ids: list[int]
-    # [tokens, vocabulary]
+    # [tokens, vocabulary], for `ids` and then for the text of `image`.
     log_probabilities: Tensor
     # The delta of each weight that training changed, by name.
     deltas: dict[str, WeightDelta]
@@ -134,6 +137,8 @@ class Reference:
     is_rounded: bool = False
     # If training had quantised weights and the export has the base's own: the KL divergence between the two.
     drift: float | None = None
+    # A chat about an image, if the export is to read images.
+    image: Inputs | None = None
 
 
 def kl_divergence(expected: Tensor, found: Tensor) -> float:
@@ -159,10 +164,10 @@ def probe_ids(trained: TrainedModel, lora: Lora) -> list[int]:
     return [token for token in ids if token < size][-min(_MOST_TOKENS, trained.source.context_length or _MOST_TOKENS) :]
 
 
-def record_reference(trained: TrainedModel, lora: Lora) -> Reference:
+def record_reference(trained: TrainedModel, lora: Lora, image: Inputs | None = None) -> Reference:
     """Loads the model as it was trained, records its predictions and deltas, and frees its memory."""
     model = _load_base(trained)
-    reference = _predict(model, trained, lora)
+    reference = _predict(model, trained, lora, image)
     # The model has reference cycles, so its tensors would otherwise last until the next garbage collection.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.new_empty(0)
@@ -184,7 +189,7 @@ def _load_base(trained: TrainedModel) -> CausalLM:
     return model
 
 
-def _predict(model: CausalLM, trained: TrainedModel, lora: Lora) -> Reference:
+def _predict(model: CausalLM, trained: TrainedModel, lora: Lora, image: Inputs | None) -> Reference:
     """Attaches the adapter and runs the model in fp32, so that the reference's own rounding hides no fault."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     fully_trained = set(attach(model, lora).full.values.values())
@@ -197,9 +202,9 @@ def _predict(model: CausalLM, trained: TrainedModel, lora: Lora) -> Reference:
             deltas[name] = replace(deltas.get(name, WeightDelta()), full=parameter.detach().cpu())
     _compute_in_fp32(model)
     ids = probe_ids(trained, lora)
-    predicted = log_probabilities(model, ids, device)
+    predicted = log_probabilities(model, ids, device, image)
     remove_matrices(model)
-    without_matrices = log_probabilities(model, ids, device) if lora.modules else None
+    without_matrices = log_probabilities(model, ids, device, image) if lora.modules else None
     has_16_bit_rows = bool(lora.tokens.trained) and model.get_input_embeddings().weight.dtype != torch.float32
     return Reference(
         ids,
@@ -207,11 +212,17 @@ def _predict(model: CausalLM, trained: TrainedModel, lora: Lora) -> Reference:
         {name: delta for name, delta in deltas.items() if not delta.is_empty},
         0.0 if without_matrices is None else kl_divergence(predicted, without_matrices),
         is_rounded=compute != torch.float32 or has_16_bit_rows,
+        image=image,
     )
 
 
 def _compute_in_fp32(model: CausalLM) -> None:
     compute_of(model).precision = torch.float32
+    # A tower casts its pixels to the dtype of its first weights, as they are stored.
+    in_layers = {x for layer in tower_layers(model) for x in layer.parameters()}
+    for parameter in {x for tower in vision_towers(model).values() for x in tower.parameters()} - in_layers:
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
     head = model.get_output_embeddings()
     # The embedding upcasts only the rows that it looks up, and the head a block at a time.
     others = {name: x for name, x in model.named_modules() if x is not head and not isinstance(x, nn.Embedding)}
@@ -280,6 +291,9 @@ def _look_up_in_blocks(embedding: nn.Embedding, read: Reader, device: torch.devi
 def empty_model(source: ModelSource, config: ModelConfig, device: torch.device) -> CausalLM:
     """A model whose parameters take no memory. Its buffers, such as RoPE's frequencies, are real."""
     model = source.build(config, dtype=torch.float32, attn_implementation="eager").eval()
+    for tower in (x for x in vision_towers(model).values() if isinstance(x, PreTrainedModel)):
+        # Eager attention over an image's patches takes gigabytes.
+        tower.set_attn_implementation("sdpa")
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             placeholder = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
@@ -321,7 +335,10 @@ def read_on_demand(model: CausalLM, tensors: Mapping[str, Reader], device: torch
 
 
 @torch.no_grad()
-def log_probabilities(model: CausalLM, ids: list[int], device: torch.device) -> Tensor:
-    """The model's predictions as [tokens, vocabulary], on the CPU."""
-    logits = model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits[0]
-    return logits.float().log_softmax(-1).cpu()
+def log_probabilities(model: CausalLM, ids: list[int], device: torch.device, image: Inputs | None = None) -> Tensor:
+    """The model's predictions as [tokens, vocabulary], on the CPU. Those for the chat about an image come last."""
+    parts = []
+    for inputs in filter(None, ({"input_ids": torch.tensor([ids])}, image)):
+        logits = model(**{name: x.to(device) for name, x in inputs.items()}, use_cache=False).logits[0]
+        parts.append(logits.float().log_softmax(-1).cpu())
+    return torch.cat(parts) if image else parts[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anytune.exports.companions import trained_stop_ids
+from anytune.exports.image_probe import QUESTION
 from anytune.exports.options import ExportRequest
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Command
@@ -17,6 +18,7 @@ from anytune.models.linears import find_linears
 from anytune.models.loading.companion_files import as_ids
 from anytune.models.loading.model_class import auto_class
 from anytune.models.loading.storage import weights_to_store
+from anytune.models.towers import in_vision_tower, vision_towers
 from anytune.models.vocabulary import embedding_and_head
 from anytune.notices import count
 
@@ -24,14 +26,25 @@ from anytune.notices import count
 _RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _DEFAULT_RANK_LIMIT = 16
 _TEMPLATE_FILE = "chat_template.jinja"
+IMAGE_FILE = "image.png"
 
 
 def commands_for_model(subject: ExportSubject, request: ExportRequest) -> tuple[list[Command], list[str]]:
     """The commands that use a merged model, and their limits."""
     named = [str(request.out), *trust_flags(subject)]
     flags, limits = _without_dynamic_rope(subject)
-    serve = "Serve it with vLLM", ["vllm", "serve", *named, *flags]
-    return [("Talk to it", ["anytune", "chat", *named]), serve], limits
+    serve = "Serve it with vLLM", ["vllm", "serve", *named, *flags, *_processor_flags(subject)]
+    return [*_chat_commands(subject, ["anytune", "chat", *named]), serve], limits
+
+
+def _chat_commands(subject: ExportSubject, chat: list[str]) -> list[Command]:
+    about_image = "Ask it about an image", [*chat, "--image", IMAGE_FILE, "--prompt", QUESTION]
+    return [("Talk to it", chat), *([about_image] if subject.image_probe else [])]
+
+
+def _processor_flags(subject: ExportSubject) -> list[str]:
+    args = subject.source.processor_args
+    return ["--mm-processor-kwargs", json.dumps(args)] if args else []
 
 
 def commands_for_adapter(subject: ExportSubject, request: ExportRequest, rank: int) -> tuple[list[Command], list[str]]:
@@ -48,12 +61,15 @@ def commands_for_adapter(subject: ExportSubject, request: ExportRequest, rank: i
             "--to merged puts it in the config."
         )
     if refusal := _why_vllm_refuses(subject, rank):
-        return [("Talk to it", chat)], [*limits, f"vLLM refuses {refusal}. To serve it, export it with --to merged."]
+        return _chat_commands(subject, chat), [
+            *limits,
+            f"vLLM refuses {refusal}. To serve it, export it with --to merged.",
+        ]
     name = re.sub(r"[^\w.-]+", "-", request.out.name, flags=re.ASCII).strip("-") or "adapter"
     serve = ["vllm", "serve", source.name, *(["--revision", source.commit] if source.commit else []), *trust]
     serve += ["--enable-lora", "--max-lora-rank", str(_rank_limit_for(rank)), "--lora-modules", f"{name}={out}"]
     # vLLM reads none of these from an adapter's folder.
-    serve += ["--tokenizer", out]
+    serve += ["--tokenizer", out, *_processor_flags(subject)]
     if (request.staging / _TEMPLATE_FILE).exists():
         serve += ["--chat-template", str(request.out / _TEMPLATE_FILE)]
     known = {subject.encoder.tokenizer.eos_token_id, *as_ids(subject.generation_config.eos_token_id)}
@@ -65,7 +81,8 @@ def commands_for_adapter(subject: ExportSubject, request: ExportRequest, rank: i
     purpose = f"Serve it with vLLM, as the model '{name}'"
     if subject.is_quantized and not source.quantization:
         purpose += f", though not on the {subject.quantization.upper()} weights that it was trained against"
-    return [("Talk to it", chat), (purpose, serve + flags)], limits + rope_limits + _vllm_warnings(subject, rank)
+    commands = [*_chat_commands(subject, chat), (purpose, serve + flags)]
+    return commands, limits + rope_limits + _vllm_warnings(subject, rank)
 
 
 def trust_flags(subject: ExportSubject) -> list[str]:
@@ -119,6 +136,10 @@ def _vllm_warnings(subject: ExportSubject, rank: int) -> list[str]:
             "vLLM takes an adapter on the head or the embedding for some families only, such as Llama. "
             "--to merged always works."
         )
+    if any(in_vision_tower(subject.source.meta_model(), name) for name in subject.lora.modules):
+        warnings.append(
+            "the adapter changes the vision tower, which vLLM ignores by default. --to merged always works."
+        )
     if subject.lora.adapts_parameters:
         warnings.append(
             "the adapter has PEFT's target_parameters, which vLLM may refuse or ignore, depending on its release "
@@ -146,8 +167,25 @@ def loading_code(subject: ExportSubject, request: ExportRequest) -> str:
     else:
         (imports, lines), libraries = _base_in_transformers(subject, loader), ["from peft import PeftModel"]
         lines.append(f"model = PeftModel.from_pretrained(base, {folder})")
+    if subject.image_probe and imports:
+        imports, lines = [*imports, "AutoProcessor"], [*lines, "", *_asking_about_an_image(subject, where)]
     libraries.append(f"from transformers import {', '.join(sorted([*imports, 'AutoTokenizer']))}")
     return "\n".join([*libraries, "", tokenizer, *lines])
+
+
+def _asking_about_an_image(subject: ExportSubject, where: str) -> list[str]:
+    # Some processors ignore the settings that are saved with them.
+    kept = vars(subject.source.processor.image_processor)
+    args = {name: x for name, x in subject.source.processor.args.items() if name in kept}
+    options = 'add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"'
+    options += f", processor_kwargs={args!r}" if args else ""
+    return [
+        f"processor = AutoProcessor.from_pretrained({where})",
+        f'content = [{{"type": "image", "path": "{IMAGE_FILE}"}}, {{"type": "text", "text": "{QUESTION}"}}]',
+        f'inputs = processor.apply_chat_template([{{"role": "user", "content": content}}], {options})',
+        "output = model.generate(**inputs.to(model.device), max_new_tokens=64)",
+        'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+    ]
 
 
 def why_not_bitsandbytes(subject: ExportSubject) -> str:
@@ -156,7 +194,7 @@ def why_not_bitsandbytes(subject: ExportSubject) -> str:
         return ""
     if subject.quantization != "nf4":
         return "its 8 bits also round activations"
-    model = subject.source.meta_model()
+    model = subject.source.without_tower.meta_model()
     if expert_stacks(model):
         return "it leaves experts unquantised"
     linears = {f"{name}.weight" for name, x in find_linears(model).items() if x is not model.get_output_embeddings()}
@@ -195,9 +233,11 @@ def _base_in_transformers(subject: ExportSubject, loader: str) -> tuple[list[str
         options = [*(x for x in options if not x.startswith("tie_")), "config=config"]
     if subject.quantization == "nf4" and not source.quantization:
         imports.append("BitsAndBytesConfig")
-        lines.append(
-            'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
-        )
+        settings = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True'
+        if towers := vision_towers(source.meta_model()):
+            # Training left the tower unquantised. This list replaces the usual one, which has the head.
+            settings += f", llm_int8_skip_modules={json.dumps([*towers, 'lm_head'])}"
+        lines.append(f"nf4 = BitsAndBytesConfig({settings})")
         options.append("quantization_config=nf4")
     lines.append(f"base = {loader}.from_pretrained({', '.join(options)})")
     if subject.vocab_size != source.text_config.vocab_size:

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from anytune.data.chat.named import without_default_system
 from anytune.data.encoder import Encoder
+from anytune.exports.image_probe import Inputs, image_inputs
 from anytune.exports.merging import BaseWeights, Merge
 from anytune.exports.reference import (
     Reference,
@@ -23,7 +24,7 @@ from anytune.exports.reference import (
 )
 from anytune.inference.trained_model import TrainedModel
 from anytune.model_types import ModelConfig
-from anytune.models.adapters.full_weights import text_parameters
+from anytune.models.adapters.full_weights import text_parameters, tower_parameters
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.companion_files import generation_config_of
 from anytune.models.loading.source import ModelSource
@@ -48,7 +49,12 @@ class ExportSubject:
         # The folder that was named, and the one with its tokenizer and recipe. They differ for a checkpoint.
         self.folder, self.home = trained.folder, trained.home
         if self.recipe.system is not None:
-            self.encoder = Encoder(without_default_system(self.encoder.tokenizer), self.encoder.template_name)
+            tokenizer = without_default_system(self.encoder.tokenizer)
+            self.encoder = Encoder(tokenizer, self.encoder.template_name, model=self.source)
+        # Whether the run had images, or its adapter changes the tower.
+        self.learned_images = self.source.sees or bool(trained.record.get("data", {}).get("images"))
+        # A chat about an image, once `show_images` has made it part of the verification.
+        self.image_probe: Inputs | None = None
         # `lora` has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
         # The `quantize` key that gives the export's base.
@@ -61,6 +67,13 @@ class ExportSubject:
                 f"'{self.source.name}' has only {self.quantization.upper()} weights, which are those that training "
                 "saw. --base can name the unquantised model."
             )
+
+    def show_images(self) -> None:
+        """Makes the tower part of the model, before any weights are used. An InputError leaves all as it was."""
+        source = self.source.seeing()
+        probe, base = image_inputs(self.encoder, source, self.trained.opening()), self._base_of(source)
+        self.trained.use_tower()
+        self.source, self.image_probe, self.base = source, probe, base
 
     @property
     def is_quantized(self) -> bool:
@@ -94,8 +107,11 @@ class ExportSubject:
 
     @cached_property
     def base(self) -> BaseWeights:
+        return self._base_of(self.source)
+
+    def _base_of(self, source: ModelSource) -> BaseWeights:
         storage = replace(self.trained.storage, quantize=self.quantization)
-        return BaseWeights(self.source, storage, self.recipe.kernels == "reference", self._with_towers)
+        return BaseWeights(source, storage, self.recipe.kernels == "reference", self._with_towers)
 
     @cached_property
     def merge(self) -> Merge:
@@ -105,7 +121,7 @@ class ExportSubject:
     def trained_weights(self) -> set[str]:
         """The names of the weights that training may have changed, which an export rounds stochastically."""
         if self.trained.is_full_run:
-            return set(text_parameters(self.source.meta_model()))
+            return {*text_parameters(model := self.source.meta_model()), *tower_parameters(model)}
         return {*self.lora.adapted_weights(), *(f"{name}.weight" for name in self.merge.rows), *self.merge.full}
 
     def merged_config(self) -> ModelConfig:
@@ -122,8 +138,8 @@ class ExportSubject:
         """The trained model's predictions. The first use loads the model as training did, and frees it again."""
         if not (self.lora.modules or self.is_quantized):
             ids = probe_ids(self.trained, self.lora)
-            return Reference(ids, self._predict_from_disk(ids, {}), {})
-        loaded = record_reference(self.trained, self.lora)
+            return Reference(ids, self._predict_from_disk(ids, {}), {}, image=self.image_probe)
+        loaded = record_reference(self.trained, self.lora, self.image_probe)
         if self.quantization == self.trained.storage.quantize:
             return loaded
         predicted = self._predict_from_disk(loaded.ids, loaded.deltas)
@@ -134,4 +150,4 @@ class ExportSubject:
         device = self.trained.storage.device
         model = empty_model(self.source, self.merged_config(), device)
         read_on_demand(model, self.expected(deltas), device)
-        return log_probabilities(model, ids, device)
+        return log_probabilities(model, ids, device, self.image_probe)

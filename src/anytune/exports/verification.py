@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anytune.errors import TrainingError
+from anytune.exports.image_probe import Inputs
 from anytune.exports.merging import rounding_noise, stochastic_round
 from anytune.exports.reference import WeightDelta, empty_model, kl_divergence, log_probabilities, read_on_demand
 from anytune.exports.subject import ExportSubject
@@ -47,6 +48,8 @@ class Agreement:
     inexact: tuple[str, ...] = ()
     # Whether either model had values rounded to 16 bits.
     is_rounded: bool = False
+    # Whether the predictions include those for a chat about an image.
+    has_image: bool = False
 
     @property
     def export_is_rounded(self) -> bool:
@@ -71,12 +74,17 @@ class ExportResult:
 
 
 def compare(
-    subject: ExportSubject, config: ModelConfig, tensors: Mapping[str, Reader], is_stochastic: bool = False
+    subject: ExportSubject,
+    config: ModelConfig,
+    tensors: Mapping[str, Reader],
+    is_stochastic: bool = False,
+    image: Inputs | None = None,
 ) -> Agreement:
     """Measures an export's agreement with the trained model, and raises only for a missing or misshapen tensor.
 
     `tensors` reads each weight back from the export, by transformers' name; no two layers are held at once.
     `is_stochastic` says that trained weights in 16 bits were rounded stochastically, and not to nearest.
+    `image` is the chat about an image as the export's own processor writes it, if it has one.
     """
     reference, device = subject.reference, subject.trained.storage.device
     model = empty_model(subject.source, config, device)
@@ -101,7 +109,7 @@ def compare(
         is_rounded |= measured["error"] > 0 and written.dtype != torch.float32
         sums.update(measured)
     read_on_demand(model, found, device)
-    predicted = log_probabilities(model, reference.ids, device)
+    predicted = log_probabilities(model, reference.ids, device, image or reference.image)
     return Agreement(
         divergence=kl_divergence(reference.log_probabilities, predicted),
         same_token=(reference.log_probabilities.argmax(-1) == predicted.argmax(-1)).float().mean().item(),
@@ -110,6 +118,7 @@ def compare(
         weight_error=max(errors, key=lambda error: math.inf if math.isnan(error) else error),
         inexact=tuple(inexact),
         is_rounded=is_rounded,
+        has_image=reference.image is not None,
     )
 
 

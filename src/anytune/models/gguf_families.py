@@ -6,12 +6,13 @@ is recognised by its structure, never by its name.
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anytune.model_types import CausalLM, ModelConfig, Tokenizer
 from anytune.models.adapters.lora import Lora, beyond_plain_lora
 from anytune.models.loading.source import ModelSource
+from anytune.models.towers import in_vision_tower
 from anytune.models.vocabulary import embedding_and_head, is_tied, vocabulary_size
 
 # Dynamic scaling starts only beyond the model's context.
@@ -20,8 +21,19 @@ _USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 # llama.cpp's YaRN has these values built in.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
+# By multimodal type, llama.cpp's name for its tower and projector.
+PROJECTORS = {
+    **dict.fromkeys(("idefics3", "smolvlm"), "idefics3"),
+    "gemma3": "gemma3",
+    "qwen2_vl": "qwen2vl_merger",
+    "qwen2_5_vl": "qwen2.5vl_merger",
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3vl_merger"),
+}
+TOWER_ACTIVATIONS = {**dict.fromkeys(_GELU, "gelu"), "silu": "silu", "swish": "silu", "quick_gelu": "quick_gelu"}
+# A RoPE frequency below this, in radians, turns too little across an image for its axis to matter.
+_SLOW_ROTATION = 1e-5
 # Multimodal types that run their text decoder as it runs alone.
-_WITH_TOWERS = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
+_WITH_TOWERS = (*PROJECTORS, "gemma4", "gemma4_unified", "lfm2_vl", "mistral3")
 
 
 @dataclass(frozen=True)
@@ -142,6 +154,9 @@ FAMILIES = {
     "qwen2": GgufFamily("qwen2", square_attention=True),
     "qwen3": GgufFamily("qwen3"),
     "qwen3_moe": GgufFamily("qwen3moe", fixed=_QWEN3_MOE),
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), GgufFamily("qwen2vl", square_attention=True)),
+    "qwen3_vl_text": GgufFamily("qwen3vl"),
+    "qwen3_vl_moe_text": GgufFamily("qwen3vlmoe", fixed=_QWEN3_MOE),
     "qwen3_5_text": GgufFamily("qwen35", **_QWEN3_5),
     "qwen3_5_moe_text": GgufFamily("qwen35moe", **_QWEN3_5),
     "lfm2": GgufFamily("lfm2", square_attention=True, fixed={"conv_bias": False}),
@@ -184,7 +199,13 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return "rope_scaling changes the base's settings, which a GGUF adapter cannot do"
     if extra := beyond_plain_lora(model, lora):
         return f"llama.cpp takes no adapter with {extra}"
-    if lora.adapts_parameters:
+    # A tower's adapter is merged into the mmproj file.
+    text = replace(lora, modules={name: x for name, x in lora.modules.items() if not in_vision_tower(model, name)})
+    if len(text.modules) < len(lora.modules) and (reason := why_no_projector(source)):
+        return f"it changes the vision tower, and {reason}"
+    if not text.modules and lora.modules:
+        return "it changes only the vision tower"
+    if text.adapts_parameters:
         return "anytune writes no GGUF adapter for experts or routers"
     if ignored := [x for x in lora.modules if x.endswith(("per_layer_model_projection", "embed_tokens_per_layer"))]:
         return f"llama.cpp would ignore the adapter on {ignored[0].rpartition('.')[2]}"
@@ -195,6 +216,41 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
     if next(iter(embedding_and_head(model))) in lora.modules and is_tied(model):
         return "a tied embedding is adapted, and llama.cpp cannot tell it from the head"
     return ""
+
+
+def why_no_projector(source: ModelSource) -> str:
+    """Why llama.cpp could not run the model's vision tower, given that its decoder can be exported; "" if it can."""
+    if (kind := PROJECTORS.get(source.config.model_type)) is None:
+        return f"anytune writes no mmproj file for {source.config.model_type}"
+    return next((f"in its tower, {x}" for x in _tower_differences(source.config.vision_config, kind)), "") or (
+        _why_axes_differ(source.text_config) if kind == "qwen3vl_merger" else ""
+    )
+
+
+def _tower_differences(vision: ModelConfig, kind: str) -> Iterator[str]:
+    if vision.hidden_act not in TOWER_ACTIVATIONS:
+        yield f"the activation is {vision.hidden_act}, which llama.cpp lacks"
+    if kind != "qwen3vl_merger" and getattr(vision, "intermediate_size", None) == vision.hidden_size:
+        yield "the MLP is as wide as the layers, and llama.cpp would swap its two matrices"
+    if kind.startswith("qwen"):
+        yield from _differing(vision, spatial_merge_size=2, temporal_patch_size=2)
+    if kind.startswith("qwen") and (theta := rope_of(vision).get("rope_theta", 10_000)) != 10_000:
+        yield f"rope_theta is {theta}, and llama.cpp always uses 10000"
+    if kind == "qwen2.5vl_merger":
+        yield from _differing(vision, window_size=112)
+        period = min(vision.fullatt_block_indexes, default=vision.depth) + 1
+        if sorted(vision.fullatt_block_indexes) != list(range(period - 1, vision.depth, period)):
+            yield "full attention does not come at even steps, as llama.cpp assumes"
+
+
+def _why_axes_differ(config: ModelConfig) -> str:
+    """A GGUF's RoPE pairs take time, height and width in turn. In transformers, those past a section take time."""
+    rope = rope_of(config)
+    pairs = int(head_size(config) * rope.get("partial_rotary_factor", 1)) // 2
+    sections = rope.get("mrope_section", [pairs] * 3)
+    first = min(3 * sections[axis] + axis for axis in (1, 2))
+    is_alike = first >= pairs or rope["rope_theta"] ** (-first / pairs) < _SLOW_ROTATION
+    return "" if is_alike else f"its mrope_section is {sections}, and llama.cpp would place an image's tokens otherwise"
 
 
 def exact_context(config: ModelConfig, family: GgufFamily) -> tuple[int, str]:

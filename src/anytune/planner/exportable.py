@@ -7,6 +7,7 @@ from anytune.models.gguf_families import (
     gguf_family,
     gguf_tokenizer,
     long_rope_start,
+    why_no_projector,
     why_not_gguf,
     why_not_gguf_adapter,
 )
@@ -21,6 +22,8 @@ def describe_exports(source: ModelSource, lora: Lora, tokenizer: Tokenizer | Non
     if obstacle:
         return {"exports": Decision(formats, f"no GGUF: {obstacle}")}
     formats += ", gguf"
+    if source.sees and (obstacle := why_no_projector(source)):
+        reasons.append(f"a GGUF is text only: {obstacle}")
     if obstacle := why_not_gguf_adapter(source, lora) or _why_tokens_are_new(lora, tokenizer):
         reasons.append(f"no gguf-adapter: {obstacle}")
     else:

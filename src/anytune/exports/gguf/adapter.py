@@ -1,6 +1,7 @@
 """The `gguf-adapter` format: an adapter that llama.cpp applies to a GGUF of its base.
 
-The base is either a file that `--base` names, which must fit, or one that a printed command will make.
+The base is either a file that `--base` names, which must fit, or one that a printed command will make. llama.cpp puts
+no adapter on a vision tower, so a run that learned images brings its own mmproj file.
 """
 
 import itertools
@@ -21,6 +22,7 @@ from anytune.exports.gguf.files import GgmlType, GgufFile, TensorInfo, excess_er
 from anytune.exports.gguf.layout import EMBEDDING, Placement, placements_of, stored_shapes
 from anytune.exports.gguf.model import check_gguf_support
 from anytune.exports.gguf.programs import check_template
+from anytune.exports.gguf.projector import projector_size, text_only_limits
 from anytune.exports.gguf.tokenizer import (
     ADDS_BOS,
     ADDS_SPACES,
@@ -64,7 +66,7 @@ _ADVICE = "Leave out --base, and the export prints the command that makes the ri
 
 
 def check(subject: ExportSubject, request: ExportRequest) -> str:
-    prompts = check_gguf_support(subject)
+    prompts = check_gguf_support(subject, with_images=subject.learned_images)
     if obstacle := why_not_gguf_adapter(subject.source, subject.lora) or _why_tokens_differ(subject):
         raise InputError(f"'{subject.name}' cannot be a GGUF adapter: {obstacle}. Use --to gguf, which merges it.")
     if request.quant not in (None, _QUANT):
@@ -86,7 +88,8 @@ def _why_tokens_differ(subject: ExportSubject) -> str:
     return f"the base's tokenizer lacks {new[0]}, and a GGUF adapter cannot add tokens" if new else ""
 
 
-size = peft_format.size
+def size(subject: ExportSubject, request: ExportRequest) -> int:
+    return peft_format.size(subject, request) + projector_size(subject)
 
 
 def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
@@ -110,12 +113,14 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     write_file(path, metadata, {name: TensorInfo(x, GgmlType.F32) for name, x in shapes.items()}, matrices.items())
 
     file = read_back(path, metadata, shapes)
-    require_exact(agreement := _compared(subject, file, placements, weights))
+    tower = usage.write_projector(request, _QUANT)
+    require_exact(agreement := _compared(subject, file, placements, weights, tower))
     usage_commands, limits = usage.write(request, _QUANT, base)
+    limits += text_only_limits(subject) if subject.learned_images else []
     if base.is_unquantised:
         given = GgufFile(base.path)
         originals = {name: placement.restored(given) for name, placement in placements.items()}
-        found = _compared(subject, file, placements, originals)
+        found = _compared(subject, file, placements, originals, tower)
         agreement = replace(agreement, divergence=found.divergence, same_token=found.same_token)
         limits.append(
             f"the adapter was trained on {subject.quantization.upper()} weights, and '{base.path.name}' holds the "
@@ -126,11 +131,15 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
 
 
 def _compared(
-    subject: ExportSubject, file: GgufFile, placements: dict[str, Placement], base: dict[str, Blockwise]
+    subject: ExportSubject,
+    file: GgufFile,
+    placements: dict[str, Placement],
+    base: dict[str, Blockwise],
+    tower: dict[str, Blockwise],
 ) -> Agreement:
-    """Compares the trained model with the adapter in `file` on the weights `base`."""
+    """Compares the trained model with the adapter in `file` on the weights `base`, and the mmproj's `tower`."""
     applied = {name: _applied(file, placement, base[name]) for name, placement in placements.items()}
-    return compare(subject, subject.merged_config(), subject.merge.tensors() | applied)
+    return compare(subject, subject.merged_config(), subject.merge.tensors() | tower | applied)
 
 
 def _matrices(lora: Lora, name: str, placement: Placement, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:

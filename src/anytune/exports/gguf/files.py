@@ -199,12 +199,17 @@ def read_back(path: Path, metadata: Mapping[str, Any], shapes: Mapping[str, tupl
     except GgufFile.ERRORS as error:
         raise verification_error(f"'{path.name}' cannot be read back ({first_line(error)})") from error
     for key, value in metadata.items():
-        if file.metadata.get(key) != (float(np.float32(value)) if isinstance(value, float) else value):
+        if file.metadata.get(key) != _as_stored(value):
             raise verification_error(f"its '{key}' reads back as another value")
     found = {name: stored.shape for name, stored in file.index.items()}
     if wrong := sorted(name for name, _ in found.items() ^ shapes.items()):
         raise verification_error(f"'{wrong[0]}' is missing, misshapen or surplus")
     return file
+
+
+def _as_stored(value: Any) -> Any:
+    is_float = isinstance(value[0] if isinstance(value, list) and value else value, float)
+    return np.asarray(value, np.float32).tolist() if is_float else value
 
 
 def _errors(file: GgufFile, expected: Blocks) -> Iterator[tuple[str, Tensor, Tensor]]:

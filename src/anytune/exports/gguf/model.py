@@ -1,4 +1,4 @@
-"""The `gguf` format: the merged model as one GGUF file."""
+"""The `gguf` format: the merged model as one GGUF file, and its vision tower as another."""
 
 import math
 from collections.abc import Mapping
@@ -27,6 +27,7 @@ from anytune.exports.gguf.files import (
     write_file,
 )
 from anytune.exports.gguf.layout import Placement, placements_of, stored_shapes
+from anytune.exports.gguf.projector import handling_of, projector_size, show_images_if_possible, text_only_limits
 from anytune.exports.gguf.settings import model_settings, rope_tensors
 from anytune.exports.gguf.tokenizer import Prompts, tokenization_of, vocabulary_metadata
 from anytune.exports.gguf.usage import MODEL_FILE, Usage, file_name
@@ -48,18 +49,20 @@ _MOST_DIVERGENCE_IN_Q8 = 0.2
 
 
 def check(subject: ExportSubject, request: ExportRequest) -> str:
-    prompts = check_gguf_support(subject)
+    prompts = check_gguf_support(subject, with_images=True)
     if (quant := quant_named(request.quant)) in LLAMA_CPP_QUANTS:
         programs.require_quantiser(quant)
     return programs.check_template(prompts, tokenization_of(prompts))
 
 
-def check_gguf_support(subject: ExportSubject) -> Prompts:
+def check_gguf_support(subject: ExportSubject, with_images: bool) -> Prompts:
     """Refuses a model or a tokenizer that llama.cpp would not run as trained. Returns the subject's prompts."""
     source, tokenizer = subject.source, subject.encoder.tokenizer
     if obstacle := why_not_gguf(source, subject.lora) or gguf_tokenizer(tokenizer).obstacle:
         raise InputError(f"'{subject.name}' cannot be exported to GGUF: {obstacle}. Use --to merged or --to peft.")
-    prompts = Prompts(subject.encoder, subject.recipe.system)
+    if with_images:
+        show_images_if_possible(subject)
+    prompts = Prompts(subject.encoder, subject.recipe.system, handling_of(subject))
     # This refuses a weight that GGUF has no name for.
     placements_of(source, subject.vocab_size, is_tied=False)
     if (highest := max(prompts.probe[1])) >= subject.vocab_size:
@@ -72,19 +75,19 @@ def check_gguf_support(subject: ExportSubject) -> Prompts:
 
 def size(subject: ExportSubject, request: ExportRequest) -> int:
     per_value = _BYTES_PER_VALUE.get(quant_named(request.quant), _BYTES_PER_VALUE_TO_QUANTISE)
-    return int(per_value * sum(x.shape.numel() for x in subject.merge.tensors().values()))
+    return int(per_value * sum(x.shape.numel() for x in subject.merge.tensors().values())) + projector_size(subject)
 
 
 def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     quant = quant_named(request.quant)
     usage, path = Usage(subject), request.staging / file_name(MODEL_FILE, quant, request)
-    model = _ModelWriter(subject, usage)
+    model = _ModelWriter(subject, usage, usage.write_projector(request, quant))
     agreement = model.write_through_llama_cpp(path, quant) if quant in LLAMA_CPP_QUANTS else model.write(path, quant)
     programs.check_token_ids(path, usage.prompts, usage.tokenization)
     if quant in ("q8_0", *LLAMA_CPP_QUANTS):
         _note_quantisation_error(agreement, quant)
     commands, limits = usage.write(request, quant)
-    return ExportResult(agreement, commands, quant, [*model.limits, *limits])
+    return ExportResult(agreement, commands, quant, [*text_only_limits(subject), *limits])
 
 
 def _note_quantisation_error(agreement: Agreement, quant: str) -> None:
@@ -96,16 +99,14 @@ def _note_quantisation_error(agreement: Agreement, quant: str) -> None:
 
 
 class _ModelWriter:
-    def __init__(self, subject: ExportSubject, usage: Usage) -> None:
+    def __init__(self, subject: ExportSubject, usage: Usage, tower: dict[str, Blockwise]) -> None:
+        """`tower` has the weights that the mmproj file gives, if there is one."""
         source, family = subject.source, gguf_family(subject.source)
-        self.subject, self.config = subject, subject.merged_config()
+        self.subject, self.config, self.tower = subject, subject.merged_config(), tower
         text = self.config.get_text_config(decoder=True)
         tied = is_tied(source.meta_model()) and not subject.merge.unties
         if not (tied or family.can_untie):
             raise InputError(f"The head of '{source.name}' is not its embedding, as llama.cpp needs. Use --to merged.")
-        self.limits = []
-        if text is not self.config:
-            self.limits.append("a GGUF holds only the text model, so this one will not read images.")
         decoder = source.meta_model().get_decoder()
         self.placements = placements_of(source, subject.vocab_size, tied)
         self.rope = rope_tensors(text, decoder, family)
@@ -119,6 +120,9 @@ class _ModelWriter:
             **model_settings(text, decoder, family),
             **vocabulary_metadata(usage.prompts, usage.tokenization, usage.stops, subject.vocab_size, architecture),
         }
+        if architecture.startswith("qwen3vl"):
+            levels = self.config.vision_config.deepstack_visual_indexes
+            self.metadata[f"{architecture}.n_deepstack_layers"] = len(levels)
 
     def write(self, path: Path, quant: str) -> Agreement:
         """Writes the file in one of `NATIVE_QUANTS`, and verifies it."""
@@ -139,7 +143,8 @@ class _ModelWriter:
         require_own_rounding(file, self._blocks(own, self._expected()))
         agreement = self._compared(file)
         # A tied head has no placement, and is checked as the embedding.
-        inexact = tuple(name for name in agreement.inexact if name in self.placements and name not in own)
+        exact = (self.placements.keys() - own.keys()) | self.tower.keys()
+        inexact = tuple(name for name in agreement.inexact if name in exact)
         agreement = replace(agreement, inexact=inexact)
         if quant != "q8_0" or inexact:
             require_exact(agreement)
@@ -176,6 +181,7 @@ class _ModelWriter:
         return self.subject.expected(self.subject.reference.deltas)
 
     def _compared(self, file: GgufFile) -> Agreement:
-        # A vision tower is neither exported nor run, so the merged weights stand in for it.
-        tensors = self.subject.merge.tensors() | {name: x.restored(file) for name, x in self.placements.items()}
+        # The merged weights stand in for what is neither exported nor run, such as a text-only export's tower.
+        tensors = self.subject.merge.tensors() | self.tower
+        tensors |= {name: x.restored(file) for name, x in self.placements.items()}
         return compare(self.subject, self.config, tensors, is_stochastic=True)

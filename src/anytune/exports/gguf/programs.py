@@ -22,9 +22,10 @@ from gguf import TokenType
 
 from anytune.data.chat.marks import MessageFormat, unmarked
 from anytune.data.chat.template import TOOL_CHAT
-from anytune.data.conversations import Conversation, Turn
+from anytune.data.conversations import IMAGE_MARK, Conversation, Turn
 from anytune.errors import InputError, TrainingError
 from anytune.exports.gguf.files import GgmlType, TensorInfo, write_file
+from anytune.exports.gguf.images import MARKER
 from anytune.exports.gguf.tokenizer import ADDS_BOS, PROBE, Prompts, Tokenization, chat_of, template_metadata
 from anytune.exports.verification import verification_error
 from anytune.notices import notify, say
@@ -34,6 +35,10 @@ QUANTISER, TOKENISER, SERVER = "llama-quantize", "llama-tokenize", "llama-server
 _HOST, _WIDTH, _TIMEOUT_SECONDS = "127.0.0.1", 32, 120
 
 _CHATS = (chat_of(None, "Why?"), PROBE, chat_of("Be brief.", "Why?"))
+_CHATS_WITH_IMAGES = tuple(
+    Conversation((Turn("user", text, images=("",) * text.count(IMAGE_MARK)), *PROBE.turns[1:end]))
+    for text, end in ((f"{IMAGE_MARK}Why?", 1), (f"Is {IMAGE_MARK} like {IMAGE_MARK}", 3))
+)
 # A chat before a tool call, and after the call's result.
 _CHATS_WITH_TOOLS = tuple(replace(TOOL_CHAT, turns=TOOL_CHAT.turns[:end]) for end in (1, 3))
 _OPENAI = MessageFormat(arguments_as_text=True, needs_call_ids=True)
@@ -101,7 +106,7 @@ def check_template(prompts: Prompts, tokenization: Tokenization) -> str:
     eos = prompts.tokenizer.eos_token
     try:
         with _template_server(settings, prompts.tokenizer.bos_token or eos or "<s>", eos or "</s>") as server:
-            _require_same(server, prompts, tokenization, _CHATS)
+            _require_same(server, prompts, tokenization, _CHATS + _CHATS_WITH_IMAGES * bool(prompts.images))
             try:
                 _require_same(server, prompts, tokenization, _CHATS_WITH_TOOLS)
             except _TemplateError as error:
@@ -123,7 +128,9 @@ def _require_same(server: _Server, prompts: Prompts, tokenization: Tokenization,
             continue
         tools = {"tools": chat.tools} if chat.tools else {}
         ours = tokenization.llama_cpp_input(text, prompts.tokenizer)
-        if (theirs := server.prompt(messages=_OPENAI.messages(chat.turns, unmarked), **tools)) != ours:
+        # The server does the same to an image before it runs the template.
+        turns = [replace(x, content=x.content.replace(IMAGE_MARK, MARKER), images=()) for x in chat.turns]
+        if (theirs := server.prompt(messages=_OPENAI.messages(turns, unmarked), **tools)) != ours:
             start = _first_difference(ours, theirs)
             where = slice(start, start + _CHARACTERS_SHOWN)
             raise _TemplateError(f"it writes {theirs[where]!r} where training has {ours[where]!r}")

@@ -120,12 +120,21 @@ def _mistral3(config: ModelConfig, decoder: TextDecoder) -> Settings:
     }
 
 
-def _qwen35(config: ModelConfig, decoder: TextDecoder) -> Settings:
+def _qwen2vl(config: ModelConfig, decoder: TextDecoder) -> Settings:
+    return _usual(config, decoder) | {
+        "rope.dimension_sections": [*rope_of(config).get("mrope_section", (16, 24, 24)), 0]
+    }
+
+
+def _qwen3vl(config: ModelConfig, decoder: TextDecoder) -> Settings:
     settings = _usual(config, decoder)
     pairs = settings["rope.dimension_count"] // 2
-    return settings | {
-        # A text has one position for time, height and width, so these need only cover every pair.
-        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+    # Time, height and width take turns. These cover every pair, since llama.cpp would not rotate one that is left over.
+    return settings | {"rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]}
+
+
+def _qwen35(config: ModelConfig, decoder: TextDecoder) -> Settings:
+    return _qwen3vl(config, decoder) | {
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
         "full_attention_interval": attention_interval(config),
     }
@@ -149,6 +158,8 @@ _BY_ARCHITECTURE = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "mistral3": _mistral3,
+    "qwen2vl": _qwen2vl,
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3vl),
     **dict.fromkeys(("qwen35", "qwen35moe"), _qwen35),
     "lfm2": _lfm2,
     "lfm2moe": _lfm2_moe,

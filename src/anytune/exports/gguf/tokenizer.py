@@ -18,7 +18,8 @@ from anytune.data.chat.template import any_of
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError
-from anytune.exports.companions import exported_templates
+from anytune.exports.companions import as_trained, exported_templates
+from anytune.exports.gguf.images import ImageHandling
 from anytune.exports.subject import ExportSubject
 from anytune.model_types import Tokenizer
 from anytune.models.gguf_families import SPACE_MARK, gguf_tokenizer
@@ -58,9 +59,9 @@ PROBE = chat_of(None, AWKWARD_TEXT, "Yes, at 10:45.", "Why?")
 class Prompts:
     """The prompts that training wrote, and Jinja templates with which llama.cpp writes the same."""
 
-    def __init__(self, encoder: Encoder, system: str | None = None) -> None:
-        """The exported templates give `system` to chats that have no system prompt."""
-        self.encoder, self.tokenizer, self.system = encoder, encoder.tokenizer, system
+    def __init__(self, encoder: Encoder, system: str | None = None, images: ImageHandling | None = None) -> None:
+        """The exported templates give `system` to chats that have no system prompt, and with `images` take those."""
+        self.encoder, self.tokenizer, self.system, self.images = encoder, encoder.tokenizer, system, images
         self.has_template, self.sources = encoder.has_own_template, by_name(encoder.own_template)
         self._labellers: dict[str, Labeller] = {}
 
@@ -71,9 +72,18 @@ class Prompts:
             self._labellers[name] = Labeller(self.tokenizer, self.sources[name], "the chat template", tokens)
         return self._labellers[name]
 
+    def _image_labeller(self, images: ImageHandling) -> Labeller:
+        tokens = list(control_tokens(self.tokenizer, [images.template]))
+        return Labeller(self.tokenizer, images.template, "the chat template", tokens, image_tokens=(images.token,) * 2)
+
     def text(self, chat: Conversation) -> str | None:
-        """The prompt that training would write for the chat. None if there is no template, or it refuses the chat."""
+        """The prompt that training would write for the chat. None if there is no template, or it refuses the chat.
+
+        Images stand in it as llama.cpp's markers.
+        """
         try:
+            if chat.images and self.images:
+                return self.images.with_markers(self._image_labeller(self.images).prompt(chat, set()).text)
             return self._labeller(bool(chat.tools)).prompt(chat, set()).text if self.has_template else None
         except RowError:
             return None
@@ -109,7 +119,11 @@ class Prompts:
     def templates(self, prefix: str = "") -> dict[str, str]:
         """The templates for the file, by name. Each starts its text with `prefix`."""
         exported = exported_templates(self.encoder, self.system)
-        return {name: self._preface(self.sources[name], prefix) + source for name, source in exported.items()}
+        templates = {name: self._preface(self.sources[name], prefix) + source for name, source in exported.items()}
+        if images := self.images:
+            source = self._preface(images.template, prefix) + as_trained(self.tokenizer, images.template, self.system)
+            templates["default"] = images.template_for(templates["default"], source)
+        return templates
 
     def _preface(self, source: str, prefix: str) -> str:
         variables = self._unset_tokens(source) | self.fixed_variables

@@ -15,6 +15,7 @@ from typing import Any
 
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.chat.marks import STEM
+from anytune.exports.gguf.projector import PROJECTOR_FILE, Projector, handling_of, projector_quant
 from anytune.exports.gguf.tokenizer import (
     AWKWARD_TEXT,
     PRE_TOKENIZER,
@@ -26,10 +27,13 @@ from anytune.exports.gguf.tokenizer import (
     tokenization_notes,
     tokenization_of,
 )
+from anytune.exports.image_probe import QUESTION
 from anytune.exports.options import ExportRequest
+from anytune.exports.serving import IMAGE_FILE
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Command
 from anytune.models.gguf_families import exact_context, gguf_family, long_rope_start, rope_of
+from anytune.models.loading.stored import Blockwise
 from anytune.notices import notify
 
 MODEL_FILE, ADAPTER_FILE = "model.gguf", "adapter.gguf"
@@ -48,6 +52,8 @@ _OLLAMA_ENGINE_ARCHITECTURES = (
     "mistral3",
     "qwen3",
     "qwen3moe",
+    "qwen3vl",
+    "qwen3vlmoe",
     "qwen35",
     "qwen35moe",
 )
@@ -133,13 +139,17 @@ def file_name(usual: str, quant: str, request: ExportRequest) -> str:
     return usual if request.repo is None else usual.replace(".gguf", f"-{quant.upper()}.gguf")
 
 
+def _projector_name(quant: str, request: ExportRequest) -> str:
+    return file_name(PROJECTOR_FILE, projector_quant(quant), request)
+
+
 class Usage:
     """How llama.cpp and Ollama must run the subject: its prompts, tokenization, stops and context length."""
 
     def __init__(self, subject: ExportSubject) -> None:
-        self.prompts = Prompts(subject.encoder, subject.recipe.system)
+        self.prompts = Prompts(subject.encoder, subject.recipe.system, handling_of(subject))
         self.tokenization = tokenization_of(self.prompts)
-        source = subject.source
+        self._subject, source = subject, subject.source
         self.stops, self.family = stops_of(subject.encoder, subject), gguf_family(source)
         longest, why_shorter = exact_context(source.text_config, self.family)
         # Twice the longest row leaves room for a longer answer.
@@ -154,6 +164,18 @@ class Usage:
             self._notes.append("Ollama 0.24 computes this family's YaRN differently. llama.cpp runs it as trained.")
         if self.family.architecture == "gemma4":
             self._notes.append("Ollama 0.24 writes Gemma 4's chats in Google's format, whatever the Modelfile says.")
+        if images := self.prompts.images:
+            self._notes += [
+                *images.limits,
+                "Ollama prepares and places images in its own way. For images, use llama.cpp.",
+            ]
+
+    def write_projector(self, request: ExportRequest, quant: str) -> dict[str, Blockwise]:
+        """Writes the mmproj file if the export reads images. Returns the file's weights, by transformers' names."""
+        if self.prompts.images is None:
+            return {}
+        path = request.staging / _projector_name(quant, request)
+        return Projector(self._subject, self.prompts.images, path, quant).write()
 
     def _choose_rope_factors(self, start: int, longest: int, longest_row: int) -> None:
         """transformers takes the long factors for a text past `start`, and llama.cpp for any in a longer context."""
@@ -176,8 +198,9 @@ class Usage:
     ) -> tuple[list[Command], list[str]]:
         """Writes the Modelfile and any template, and returns the commands that run the export, and their limits."""
         name = file_name(MODEL_FILE if base is None else ADAPTER_FILE, quant, request)
-        modelfile = self._write_modelfile(request, name, base)
-        commands, limits = self._for_llama_cpp(request, name, base), [*self._notes, *modelfile.notes]
+        projector = _projector_name(quant, request) if self.prompts.images else None
+        modelfile = self._write_modelfile(request, name, projector, base)
+        commands, limits = self._for_llama_cpp(request, name, projector, base), [*self._notes, *modelfile.notes]
         if obstacle := base and self._why_not_ollama(base):
             limits.append(f"{obstacle}. For Ollama, use --to gguf.")
         elif modelfile.has_template:
@@ -187,7 +210,9 @@ class Usage:
                 commands.append(("Run it from the Hub", ["ollama", "run", f"hf.co/{request.repo}:{quant.upper()}"]))
         return commands, limits
 
-    def _for_llama_cpp(self, request: ExportRequest, name: str, base: GgufBase | None) -> list[Command]:
+    def _for_llama_cpp(
+        self, request: ExportRequest, name: str, projector: str | None, base: GgufBase | None
+    ) -> list[Command]:
         flags = ["-m", str(base.path if base else request.out / name), "-c", str(self.context)]
         flags += [word for stop in self.stops.texts for word in ("-r", stop)]
         flags += ["--lora", _list_item(request.out / name)] if base else []
@@ -195,17 +220,24 @@ class Usage:
         if base is not None and base.template is not None:
             _write_text(request.staging / TEMPLATE_FILE, base.template)
             flags += ["--jinja", "--chat-template-file", str(request.out / TEMPLATE_FILE)]
+        about_image = []
+        if projector and self.prompts.images:
+            flags += ["--mmproj", str(request.out / projector), *self.prompts.images.flags]
+            about_image.append(("Ask it about an image", ["llama-cli", *flags, "--image", IMAGE_FILE, "-p", QUESTION]))
         chat = "Chat with it in llama.cpp", ["llama-cli", *flags]
         text = "Continue a text in llama.cpp", ["llama-completion", *flags, "-n", "64", "-p", "Once upon a time"]
-        return [chat if self.prompts.has_template else text, ("Serve it with llama.cpp", ["llama-server", *flags])]
+        serve = "Serve it with llama.cpp", ["llama-server", *flags]
+        return [chat if self.prompts.has_template else text, *about_image, serve]
 
-    def _write_modelfile(self, request: ExportRequest, name: str, base: GgufBase | None) -> Modelfile:
+    def _write_modelfile(
+        self, request: ExportRequest, name: str, projector: str | None, base: GgufBase | None
+    ) -> Modelfile:
         files = {"FROM": f"./{name}"}
         if base is not None:
             files = {"FROM": name_in_modelfile(request, base.path), "ADAPTER": f"./{name}"}
         given = base.tokenization if base else self.tokenization
         modelfile = make_modelfile(
-            files, self.prompts, self.tokenization, given, self.stops, self.prompts.system, self.context
+            files, self.prompts, self.tokenization, given, self.stops, self.prompts.system, self.context, projector
         )
         # Ollama takes no adapter from the Hub.
         for_hub = modelfile.hub_files if request.repo is not None and base is None else {}
@@ -267,9 +299,11 @@ def make_modelfile(
     stops: Stops,
     system: str | None,
     context: int,
+    projector: str | None = None,
 ) -> Modelfile:
     """`files` has the paths for FROM and ADAPTER. `needed` is training's tokenization, and `given` is the GGUF's."""
     lines = [f"{keyword} {_quoted(path) if set(path) & set(' #') else path}" for keyword, path in files.items()]
+    lines += [f"FROM ./{projector}"] if projector else []
     markup, obstacle = _fitting_markup(prompts, needed, given, system) if prompts.has_template else (None, "")
     notes = list(_ollama_differences(prompts)) if markup else []
     hub_files = {}

@@ -182,7 +182,7 @@ def check_fit(model: CausalLM, lora: Lora, origin: str) -> None:
     outside += [owners[name] for name, x in model.named_modules() if name in owners and x not in text_modules]
     if towers := [name for name in lora.modules if name in outside or in_absent_tower(model, name)]:
         raise InputError(
-            f"Adapter '{origin}' adapts '{towers[0]}', but anytune adapts only the text decoder and head. "
+            f"Adapter '{origin}' adapts '{towers[0]}', in a tower that anytune does not run here. "
             "Merge it with PEFT's merge_and_unload, and give the result as the model."
         )
     if reason := _why_it_does_not_fit(model, lora):

@@ -25,8 +25,8 @@ class Server:
     def __init__(self, port):
         self.port = port
 
-    def ask(self, path, **body):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+    def ask(self, path, seconds=120, **body):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=seconds)
         try:
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             return json.loads(connection.getresponse().read())
@@ -61,7 +61,8 @@ class Server:
             for x in parts
         ]
         options |= {"temperature": 0, "max_tokens": most_tokens, "cache_prompt": False}
-        reply = self.ask("/v1/chat/completions", messages=[{"role": "user", "content": content}], **options)
+        # On one core, a real tower takes minutes over an image's tiles.
+        reply = self.ask("/v1/chat/completions", 3600, messages=[{"role": "user", "content": content}], **options)
         assert "choices" in reply, reply
         return reply
 

@@ -62,5 +62,8 @@ def test_a_run_on_unsplit_images(output_of, tmp_path):
 
 def test_the_base_with_its_usual_tiles(output_of, tmp_path):
     written = export(MODEL, tmp_path / "out")
-    print(found := both_answers(output_of, MODEL, written, [picture(0, "top left", 512)], tmp_path))
+    # A wide image has five tiles, and a square one seventeen.
+    image = seeing.picture(0, 1024, 256).convert("L").convert("RGB")
+    image.paste("red", (64, 64, 192, 192))
+    print(found := both_answers(output_of, MODEL, written, [as_png(image)], tmp_path))
     assert found[0][1:] == (found[0][0], 0)

@@ -83,6 +83,8 @@ def test_each_shape_of_one_image_reads_the_same(read, folder):
         pair | {"image": "elsewhere/a.png", "decoded_image": url},
         pair | {"page": url},
         {"instruction": "<image>What?", "output": "a cat", "images": ["a.png"]},
+        asking({"type": "image", "image": "a.png"}, {"type": "text", "text": "<image>\nWhat?"}),
+        {"images": ["a.png"], "texts": [{"user": "What?", "assistant": "a cat"}]},
     ]
     (expected,) = content_of(read([chat("a cat", "a.png", "What?")]))
     for row in rows:
@@ -95,12 +97,15 @@ def test_images_keep_their_places_and_their_order(read):
     for row in (
         sharegpt("Is <image> or <image>?") | {"images": ["b.png", "a.png"]},
         sharegpt("Is <image> or <image>?") | {"image_1": "b.png", "image_2": "a.png", "image_3": None},
+        sharegpt("Is <image> or <image>?") | {"image_10": "a.png", "image_9": "b.png"},
         asking(*slots) | {"images": ["b.png", "a.png"]},
+        asking({"type": "text", "text": "Is <image> or <image>?"}, images=["b.png", "a.png"]),
     ):
         assert content_of(read([row])) == expected
     named = {"left": "b.png", "right": "a.png", "reply": "a cat"}
-    columns = {"image": "left,right", "prompt": "Is {left} or {right}?", "response": "reply"}
-    assert content_of(read([named], columns=columns)) == expected
+    for order in ("left,right", "right,left"):
+        columns = {"image": order, "prompt": "Is {left} or {right}?", "response": "reply"}
+        assert content_of(read([named], columns=columns)) == expected
     assert content_of(read([sharegpt("What?\n<image>") | {"image": "a.png"}])) == content_of(
         read([chat("a cat", "What?", "a.png")])
     )
@@ -174,6 +179,10 @@ def test_a_hub_data_set_names_only_its_own_files(read, folder, hub):
         (sharegpt("<image><image>What?") | {"image": "a.png"}, "2 places for an image, and it has 1 image"),
         (sharegpt("<image>What?") | {"images": ["a.png", "b.png"]}, "1 place for an image, and it has 2 images"),
         (sharegpt("<image>\nWhat?"), "placeholder <image>, and the row has no image"),
+        (sharegpt("Picture 1: <img>a.png</img>\nWhat?"), "<img>a.png</img>, and the row has no image"),
+        (asking(*({"type": "image", "index": x} for x in (1, 0))) | {"images": ["a.png", "b.png"]}, "the indices"),
+        (asking({"type": "text", "text": "<image><image>"}, images=["a.png"]), "2 places for an image, and 1 image"),
+        ({"image": "a.png", "caption": ["x", "y"]}, "'caption' is a list"),
         (asking({"type": "image"}), "1 place for an image, and it has 0 images"),
         (chat("x", "a.png") | {"image": "b.png"}, "both in its messages and in a column"),
         (asking({"type": "image", "image": "a.png", "max_pixels": 64}), "max_pixels of its own"),
@@ -303,6 +312,50 @@ def test_named_columns_keep_the_images_unless_those_are_ignored(read):
     assert content_of(read(rows, columns=f"{columns},ignore=image")) == content_of(read([chat("a cat", "What?")]))
     with pytest.raises(InputError, match="'imgae', which no row has"):
         read(rows, columns=f"{columns},image=imgae")
+
+
+def test_a_column_of_file_names_is_text_to_a_part_that_is_named_for_it(read):
+    rows = [{"file_name": "a.png", "text": "a cat"}]
+    for columns, expected in (
+        ("prompt=text,response=file_name", chat("a.png", "a cat")),
+        ("prompt=File {file_name}?,response=text", {"prompt": "File a.png?", "completion": "a cat"}),
+        ("text=text", {"text": "a cat"}),
+        ("image=file_name,prompt={file_name}Describe this.,response=text", chat("a cat", "a.png", "Describe this.")),
+        ("image=file_name,prompt=text,response=file_name", chat("a.png", "a.png", "a cat")),
+    ):
+        assert content_of(read(rows, columns=columns)) == content_of(read([expected])), columns
+
+
+@pytest.mark.parametrize(
+    ("more", "advice"),
+    [
+        ({"figure": "a.png"}, "image=figure"),
+        ({"image": "a.png", "reference_image": ["b.png"]}, "image=image,reference_image"),
+        ({"file_name": "gone.png"}, "was not found"),
+        ({"image_url": "http://127.0.0.1:1/a.png"}, "--fetch-images"),
+        ({"photos": 3}, "should name an image"),
+    ],
+)
+def test_a_column_that_may_be_an_image_is_shown_or_ignored_by_name(read, more, advice):
+    rows, column = [{"question": "What?", "answer": "a cat"} | more], list(more)[-1]
+    with pytest.raises(InputError, match=f"line 1: .*{advice}.*--columns ignore={column}"):
+        read(rows)
+    assert len(read(rows, columns=f"ignore={column}")[0].training[0].images) == len(more) - 1
+
+
+def test_a_row_that_has_lost_its_image_is_refused(read):
+    with pytest.raises(InputError, match=r"line 2: .*<image>, and the row has no image"):
+        read([sharegpt("<image>Who?") | {"images": x} for x in (["a.png"], [])])
+
+
+def test_an_image_from_python_that_is_not_loaded_stays_its_file(read, folder):
+    seeing.picture(1).save(folder / "photo.jpg")
+    with Image.open(folder / "photo.jpg") as image:
+        (row,) = read([{"image": image, "text": "a cat"}], as_file=False)[0].training
+        assert row.images[0].image.read() == (folder / "photo.jpg").read_bytes() and image.tile
+        image.paste("red", (0, 0, 9, 9))
+        (row,) = read([{"image": image, "text": "a cat"}], as_file=False)[0].training
+        assert row.images[0].image.pixels().getpixel((0, 0)) == (255, 0, 0)
 
 
 def test_a_template_needs_a_place_for_images(read, seeing_folder, tmp_path):

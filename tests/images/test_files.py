@@ -53,6 +53,8 @@ def test_grey_keeps_its_levels_in_any_depth():
     )
     for content in (saved(grey), saved(deep), saved(deep, "TIFF"), saved(deep, "PPM"), saved(floats, "TIFF")):
         assert_shows(content, grey)
+    for mode in "IF":
+        assert_shows(saved(grey.convert(mode), "TIFF"), grey)
     assert_shows(saved(grey.convert("1")), grey.convert("1"))
 
 

@@ -14,6 +14,7 @@ from anytune.inference import passes, scoring
 from anytune.inference.scoring import NextTokenLoss
 from tests import pretend_device, tiny
 from tests.families import FUSED, NEWER
+from tests.parity.compare import prepare
 from tests.preferences import OBJECTIVES, rows_for
 from tests.rollouts import prompts, vowels
 from tests.tiers import grid
@@ -64,6 +65,12 @@ def test_images_train_and_generate_as_on_the_cpu(image_recipe, seeing_folder, de
         )
         results.append(([x["loss"] for x in run.history], [x["prediction"] for x in rows]))
     assert results[0] == (pytest.approx(results[1][0], abs=1e-4), results[1][1])
+
+
+def test_a_tower_on_a_device_has_no_c_attention(image_recipe, device):
+    # The pretended device's memory is the host's, so C code would get away with reading it.
+    model = prepare(image_recipe, device=str(device)).stepper.network.model
+    assert model.model.vision_model.config._attn_implementation == "sdpa"
 
 
 @grid(case=CASES, quick=["llama"], slow=["qlora", "hybrid"])

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import anytune
-from anytune import InputError
+from anytune.errors import DivergedError, InputError
 from anytune.models.vision import Vision
 from tests import oracle, seeing, tiny
 from tests.parity.test_images import their_loss
@@ -123,7 +123,8 @@ def test_an_image_that_changes_during_a_run_stops_it(image_recipe, tmp_path):
 
 def test_rows_from_python_are_saved_so_that_the_recipe_repeats_the_run(image_recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "data")
-    rows = [{"image": x, "question": "What?", "answer": "a cat"} for x in ("a.png", Image.open("b.png"))]
+    images = "a.png", Image.open("b.png"), "..\\data\\b.png", "['a.png', 'c.png']"
+    rows = [{"image": x, "question": "What?", "answer": "a.png"} for x in images] + seeing.ROWS[:1]
     run = anytune.train(**image_recipe | {"data": rows})
     monkeypatch.chdir(tmp_path)
     assert outcome_of(anytune.train(run.path / "recipe.yaml", out=tmp_path / "again").path) == outcome_of(run.path)
@@ -191,6 +192,19 @@ def test_objectives_that_make_rows_of_their_own_keep_the_images(image_recipe, tm
     for row in (row for some in rows for row in some):
         (span,) = row.images
         assert set(row.labels[span.start : span.end]) == {-100}
+
+
+def test_a_pair_that_diverges_in_the_tower_is_traced(image_recipe, tmp_path):
+    weights = load_file(file := shutil.copytree(image_recipe["model"], tmp_path / "broken") / "model.safetensors")
+    next(x for name, x in weights.items() if name.endswith("post_layernorm.bias")).fill_(torch.nan)
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(DivergedError, match="post_layernorm"):
+        anytune.train(**image_recipe | {"model": file.parent, "data": seeing.write_rows(tmp_path / "data", PAIRS)})
+
+
+def test_dora_adapts_gemmas_tower(image_recipe, seeing_folder):
+    run = anytune.train(**image_recipe | {"model": seeing_folder("gemma3")}, method="dora", train_vision=True)
+    assert any("vision_tower" in x and "magnitude" in x for x in load_file(run.path / "adapter_model.safetensors"))
 
 
 def widths(completions, images, **_):

@@ -13,13 +13,14 @@ from typing import Any
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.conversations import Conversation, PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
+from anytune.data.local_images import check_image_columns
 from anytune.data.media import without_embedded
 from anytune.data.mixing import Part, read_parts
-from anytune.data.readers.images import ImageFinder, shown
+from anytune.data.readers.images import ImageFinder
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row, Source, normalised, quoted
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Meaning
-from anytune.data.shapes.interpreter import MAPPED, WITHOUT_MEDIA, Interpreter
+from anytune.data.shapes.interpreter import MAPPED, Interpreter
 from anytune.data.shapes.leftovers import MIN_SHARE, has_roles, suspects
 from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.names import MisfitError, lone_message
@@ -228,11 +229,7 @@ class EntryStream:
         """Learns the file's conventions from the sample, and refuses the file if an unused column may matter."""
         rows = [row.fields for row in sample]
         file.sample, file.tasks = sample, None
-        if (reason := file.interpreter.why_no_images) and not file.interpreter.named.names:
-            # A column such as `file_name` may only say where a text came from, unless that image is at hand.
-            for row in sample[:1]:
-                if (names := file.interpreter.images_of(row.fields)) and file.images.exists(names[0]):
-                    raise InputError(f"{row.origin}: it names {shown(names[0])}, and {reason}. {WITHOUT_MEDIA}.")
+        check_image_columns(file.interpreter, file.images, sample, self._settings.skip_bad_rows)
         file.interpreter, meanings = file.interpreter.fit(rows)
         filled = Counter(name for row in rows for name, value in row.items() if not is_blank(value))
         file.judged.update(name for name, count in filled.items() if count >= MIN_SHARE * len(rows))

@@ -10,6 +10,7 @@ from typing import Any
 
 NO_AUDIO_OR_VIDEO = "anytune trains on text and images alone"
 EMBEDDED = "data:image/"
+IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|jp2|p[pgb]m|hei[cf])\s*\Z", re.IGNORECASE)
 
 _NAME = r"((input|output|decoded)_)?({})s?(_?(url|uri|link|src|path|file|name|data|bytes|base64|b64|\d+)s?){{0,2}}"
 # Names of fields that hold media or point to it. `image_id` and `video_title` do neither.

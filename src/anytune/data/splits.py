@@ -18,9 +18,9 @@ from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out,
 from anytune.data.encoder import Encoder, Entry, ImageModel
 from anytune.data.entries import USUAL_LENGTH, DataSettings, EntryStream
 from anytune.data.examples import Example, Units, lengths_of
+from anytune.data.local_images import with_absolute_paths
 from anytune.data.mixing import by_part, find_parts, weighted
 from anytune.data.readers.files import FileSource
-from anytune.data.readers.images import with_absolute_paths
 from anytune.data.readers.rows import Item, ReadOptions, Row, Source, normalised
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.pairs import find_pair
@@ -317,7 +317,11 @@ def read_splits(
         data.added_ids,
         record=record,
         read_again={
-            key: with_absolute_paths(EntryStream(given.sources, encoder, given.settings).items(), dataset.image_files)
+            key: with_absolute_paths(
+                EntryStream(given.sources, encoder, given.settings).items(),
+                dataset.image_files,
+                Columns(given.settings.columns or {}),
+            )
             for key, given, dataset in zip(("data", "eval_data"), inputs, datasets, strict=False)
         },
         fingerprints={"data": training.fingerprint(), "eval_data": held_out.fingerprint() if held_out else None},

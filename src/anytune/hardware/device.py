@@ -15,10 +15,13 @@ from typing import Any, Literal
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from anytune.hardware.host import limit_matmul_caches
 
 Vendor = Literal["cpu", "nvidia", "amd", "apple", "intel", "other"]
+# SDPA's back ends where shapes keep changing. cuDNN's would take a second to build a plan for each.
+FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 MAX_PIXELS, MAX_BYTES = 80_000_000, 256 << 20
 # Pillow reads others too, and runs Ghostscript for one of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-# The value of white in the modes that have more than 8 bits.
-_WHITE = {"I": 65535, "F": 1}
+# What white may be in the modes that have more than 8 bits. The least that no pixel exceeds is taken.
+_WHITES = {"I;16": (65535,), "I": (255, 65535), "F": (1, 255, 65535)}
 
 
 class ImageError(InputError):
@@ -80,6 +80,14 @@ def data_url(content: bytes, media_type: str = "image/*") -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode('ascii')}"
 
 
+def as_file(image: "Image") -> bytes:
+    """The bytes of an image from Python. One that Pillow has not loaded is still its file, which is far smaller."""
+    if getattr(image, "tile", None) and image.format in FORMATS and (file := getattr(image, "fp", None)):
+        file.seek(0)
+        return bytes(file.read(MAX_BYTES + 1))
+    return as_png(image)
+
+
 def as_png(image: "Image") -> bytes:
     """A file that decodes to what a viewer shows for this image."""
     _as_shown(image, "the image").save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
@@ -119,10 +127,12 @@ def _as_shown(image: "Image", name: str) -> "Image":
     if getattr(image, "is_animated", False) and image.format != "MPO":
         raise ImageError(f"{name} has several frames or pages, of which the model would see one. Save each by itself")
     image = ImageOps.exif_transpose(image)
-    if white := _WHITE.get(image.mode.partition(";")[0]):
+    if whites := _WHITES.get(image.mode[:4]):
         # Pillow's own conversion clips at 255, which leaves a 16-bit image white.
-        levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
-        image = Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
+        levels = np.nan_to_num(np.asarray(image, np.float32))
+        # Resampling overshoots a little.
+        white = next((x for x in whites if levels.max() <= 1.5 * x), whites[-1])
+        image = Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         # A viewer too passes over a profile that it cannot use.
         with suppress(ImageCms.PyCMSError):

@@ -19,7 +19,7 @@ from anytune.model_types import ModelConfig, Tokenizer
 
 # The options of an image processor that decide the form of its result, on which the tower relies.
 _RESERVED = {"return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"}
-_MOST_SIZES_KEPT = 1024
+_MOST_KEPT = 4096
 _NEEDS_TORCHVISION = (
     "transformers' processor for this model's images needs torchvision. Run: pip install 'anytune[torchvision]'"
 )
@@ -53,7 +53,8 @@ class Processor:
         self.image_token: str = self._own.image_token
         self.placeholder_id: int = config.image_token_id
         self.placeholder: str = tokenizer.convert_ids_to_tokens(self.placeholder_id) or ""
-        self._by_size: dict[tuple[int, int], Expansion] = {}
+        # By an image's digest, and by its size.
+        self._known: dict[str | tuple[int, int], Expansion] = {}
 
     @property
     def image_processor(self) -> Any:
@@ -61,17 +62,21 @@ class Processor:
 
     def expansion(self, image: EncodedImage, name: str) -> Expansion:
         """Decodes the image, and raises ImageError if it is of no use. Its tokens depend on nothing but its size."""
-        pixels = decode(image.read(), name)
-        if (known := self._by_size.get(pixels.size)) is None:
-            try:
-                outputs = self._process([pixels], return_text_replacement_offsets=True)
-            except (ValueError, TypeError, ArithmeticError, RuntimeError, LookupError) as error:
-                what = f"{name}, of {pixels.width:,} x {pixels.height:,} pixels"
-                raise ImageError(f"the model's processor refuses {what}: {first_line(error)}") from error
-            if len(self._by_size) >= _MOST_SIZES_KEPT:
-                self._by_size.clear()
-            known = self._by_size[pixels.size] = self._expansion_of(outputs, pixels.size)
+        if (known := self._known.get(image.digest)) is None:
+            pixels = decode(image.read(), name)
+            known = self._known.get(pixels.size) or self._processed(pixels, name)
+            if len(self._known) >= _MOST_KEPT:
+                self._known.clear()
+            self._known[image.digest] = self._known[pixels.size] = known
         return Expansion(known.text, replace(known.span, image=image))
+
+    def _processed(self, pixels: Any, name: str) -> Expansion:
+        try:
+            outputs = self._process([pixels], return_text_replacement_offsets=True)
+        except (ValueError, TypeError, ArithmeticError, RuntimeError, LookupError) as error:
+            what = f"{name}, of {pixels.width:,} x {pixels.height:,} pixels"
+            raise ImageError(f"the model's processor refuses {what}: {first_line(error)}") from error
+        return self._expansion_of(outputs, pixels.size)
 
     def _expansion_of(self, outputs: Mapping[str, Any], size: tuple[int, int]) -> Expansion:
         ids, added, vision = (

@@ -35,7 +35,8 @@ _MOST_THREADS = 8
 class Vision:
     """The processor and the tower of a loaded model."""
 
-    def __init__(self, model: CausalLM, processor: Processor) -> None:
+    def __init__(self, model: CausalLM, processor: Processor, device: torch.device) -> None:
+        """`device` is where the model will run. Its weights may not be there yet."""
         self._model, self.processor = model, processor
         self._towers = nn.ModuleList(vision_towers(model).values())
         # Only training and evaluation set this. What a server or a chat is shown never reaches the disk.
@@ -45,7 +46,7 @@ class Vision:
         adopt(self._towers, compute_of(model))
         for layer in tower_layers(model):
             extend(layer, TowerLayer)
-        if not compute_of(model).reference and has_c_attention(describe(self._device), self._dtype):
+        if not compute_of(model).reference and has_c_attention(describe(device), self._dtype):
             for tower in (x for x in self._towers if isinstance(x, transformers.PreTrainedModel)):
                 tower.set_attn_implementation(C_ATTENTION)
 
@@ -166,5 +167,10 @@ def narrow_tower_weights(model: CausalLM) -> list[str]:
 
     A tower casts its pixels to the dtype of its first weights.
     """
+    return [f"{name}.weight" for name in layer_linears(model)]
+
+
+def layer_linears(model: CausalLM) -> dict[str, nn.Module]:
+    """The linear layers inside the tower's layers, which leaves out its embedding and its projector."""
     inside = {module for layer in tower_layers(model) for module in layer.modules()}
-    return [f"{name}.weight" for name, linear in tower_linears(model).items() if linear in inside]
+    return {name: linear for name, linear in tower_linears(model).items() if linear in inside}

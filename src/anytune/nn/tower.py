@@ -5,10 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from anytune.hardware import self_tests
-from anytune.hardware.device import Device
+from anytune.hardware.device import FOR_ANY_SHAPE, Device
 from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels import why_no_kernels
 from anytune.nn.recompute import checkpointed
@@ -27,14 +28,15 @@ class TowerLayer:
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Patches come transposed from their convolution, and every norm would copy them again.
-        x, run = hidden_states.contiguous(), super().forward  # type: ignore[misc]
+        x, run = hidden_states.contiguous(), sdpa_kernel(FOR_ANY_SHAPE)(super().forward)  # type: ignore[misc]
         return checkpointed(run, x, *args, **kwargs) if torch.is_grad_enabled() else run(x, *args, **kwargs)
 
 
 def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
     """Called as transformers calls attention. Our kernel takes what has no mask, and SDPA the rest."""
     is_causal = options.get("is_causal", getattr(module, "is_causal", True))
-    if attention_mask is not None or is_causal or options.get("dropout") or not q.dtype == k.dtype == v.dtype:
+    is_plain = attention_mask is None and not (is_causal or options.get("dropout"))
+    if not (is_plain and q.is_cpu and q.dtype == k.dtype == v.dtype):
         return AttentionInterface()["sdpa"](module, q, k, v, attention_mask, **options)
     scale = options.get("scaling") or q.shape[3] ** -0.5
     return c_full_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale), None

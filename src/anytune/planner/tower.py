@@ -9,6 +9,7 @@ from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.linears import features, tower_linears
 from anytune.models.towers import in_vision_tower, tower_layers
+from anytune.models.vision import layer_linears
 
 # A processor holds about so many fp32 copies of an image's pixels.
 _PIXEL_COPIES = 4
@@ -35,8 +36,7 @@ class TowerSize:
         """`size` is the bytes of a value in the compute dtype."""
         config, family = meta_model.config.vision_config, vision_family(meta_model.config)
         layers = tower_layers(meta_model)
-        inside = {module for layer in layers for module in layer.modules()}
-        shapes = [features(x) for x in tower_linears(meta_model).values() if x in inside or not layers]
+        shapes = [features(x) for x in (layer_linears(meta_model) or tower_linears(meta_model)).values()]
         width, widest = min(inner for _, inner in shapes), max(out for out, _ in shapes)
         trains = any(in_vision_tower(meta_model, name) for name in lora.trained_tensors())
 

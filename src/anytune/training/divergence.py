@@ -13,7 +13,7 @@ from anytune.data.examples import Unit
 from anytune.errors import DivergedError, TrainingError, first_line
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
-from anytune.models.own_layers import label_hidden_states
+from anytune.models.own_layers import label_hidden_states, single_rows
 from anytune.models.vocabulary import embedding_and_head
 from anytune.notices import count
 from anytune.training.state import TrainState
@@ -100,7 +100,10 @@ def _first_bad_layer(stepper: Stepper, unit: Unit) -> str:
     workspace = stepper.workspace
     batch = lay_out([unit], Packing(workspace.network.packing), Limits(1), workspace.device)[0].tensors
     # The model's own code calls every module, and the fused blocks only each layer.
-    for run in (lambda: label_hidden_states(model, batch), lambda: workspace.network.summed_loss(batch)):
+    for run in (
+        lambda: [label_hidden_states(model, x) for x in single_rows(batch)],
+        lambda: workspace.network.summed_loss(batch),
+    ):
         if name := _first_bad_output(model, run):
             return f"'{name}'"
     return f"'{list(embedding_and_head(model))[-1]}', or the loss after it"

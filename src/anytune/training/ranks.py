@@ -30,7 +30,7 @@ from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import ROWS_PARAMETER, Lora, attach, attached_lora
 from anytune.models.experts import expert_stacks, is_expert_stack
 from anytune.models.fused.decoder import use_fused_blocks
-from anytune.models.loading.checkpoint import fingerprint
+from anytune.models.loading.checkpoint import fingerprint, vision_fingerprint
 from anytune.models.loading.load import probe_model, read_model
 from anytune.models.loading.source import ModelSource
 from anytune.models.network import Network
@@ -116,7 +116,7 @@ def loaded_on_rank_0(
                 for index in range(count)
                 for row in units[index * len(units) // count]
             ],
-            "sees": source.sees,
+            "vision": source.sees and vision_fingerprint(source),
             "images": sizing.images and asdict(sizing.images),
             "unit_size": units.size,
             "longest_row": sizing.longest_row,
@@ -149,12 +149,10 @@ def prepare_worker(
     if teacher := Teacher.of(recipe):
         teacher.load(device, precision)
     source, loading = source_of(recipe), world.broadcast()
-    if fingerprint(source) != loading["fingerprint"]:
+    source = source.seeing() if loading["vision"] else source
+    if (fingerprint(source), source.sees and vision_fingerprint(source)) != (loading["fingerprint"], loading["vision"]):
         raise InputError(f"Its '{source.name}' has other weights or another config than that of rank 0.")
-    source, images = (
-        source.seeing() if loading["sees"] else source,
-        loading["images"] and ImageLoad(**loading["images"]),
-    )
+    images = loading["images"] and ImageLoad(**loading["images"])
     sample = Splits([Example.from_json(row, {}) for row in loading["rows"]], images=images)
     sizing = sizing_for(
         recipe,

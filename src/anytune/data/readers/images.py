@@ -8,14 +8,12 @@ import posixpath
 import re
 import urllib.parse
 import urllib.request
-from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.hub import HubFile
-from anytune.data.readers.rows import Item, Row, Source
+from anytune.data.readers.rows import Source
 from anytune.errors import InputError, first_line
 from anytune.images.files import MAX_BYTES, EncodedImage, ImageError, digest_of, file_content, too_many_bytes
 from anytune.notices import abridged
@@ -25,7 +23,7 @@ from anytune.version import __version__
 _BARE_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[A-Za-z0-9+/=\s]{32,}")
 _WEB = re.compile("https?://", re.IGNORECASE)
 _SECONDS_TO_WAIT = 30
-_LONGEST_SHOWN, _LONGEST_PATH = 120, 4096
+_LONGEST_SHOWN = 120
 
 
 def is_embedded(name: str) -> bool:
@@ -59,22 +57,27 @@ class ImageFinder:
     fetches: bool = False
     # Gains the digest of each local file that is asked for, and "" for one that cannot be read.
     files: dict[str, str] = field(default_factory=dict)
+    # Rows about one image usually follow each other.
+    _last_fetched: dict[str, EncodedImage] = field(default_factory=dict)
 
     def __call__(self, name: str) -> EncodedImage:
         if is_embedded(name):
             return embedded_image(name)
         if _WEB.match(name):
-            return self._fetched(name)
-        self.files[path := str(self._located(name))] = ""
+            if name not in self._last_fetched:
+                self._last_fetched.clear()
+                self._last_fetched[name] = self._fetched(name)
+            return self._last_fetched[name]
+        self.files[path := str(self.located(name))] = ""
         image = EncodedImage.of(file_content(path), path)
         self.files[path] = image.digest
         return image
 
     def exists(self, name: str) -> bool:
         """Whether a local file has this name."""
-        return not isinstance(self.source, HubFile) and os.path.isfile(self._located(name))  # noqa: PTH113 (it never raises)
+        return not isinstance(self.source, HubFile) and os.path.isfile(self.located(name))  # noqa: PTH113 (it never raises)
 
-    def _located(self, name: str) -> Path:
+    def located(self, name: str) -> Path:
         if name.startswith("file://"):
             name = urllib.request.url2pathname(name.removeprefix("file://"))
         # A table that was made on Windows names the same files anywhere.
@@ -106,21 +109,6 @@ class ImageFinder:
         if len(content) > MAX_BYTES:
             raise too_many_bytes(shown(address))
         return EncodedImage.of(content)
-
-
-def with_absolute_paths(items: Iterable[Item], files: Collection[str]) -> Iterator[Item]:
-    """Rows from Python or a pipe, with the paths of these image files made absolute, so that they can be saved."""
-    folder = folder_of(None)
-
-    def absolute(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: absolute(x) for key, x in value.items()}
-        if isinstance(value, list):
-            return list(map(absolute, value))
-        is_name = isinstance(value, str) and len(value) < _LONGEST_PATH
-        return path if is_name and (path := str(folder / value.strip())) in files else value
-
-    return (replace(x, fields=absolute(x.fields)) if files and isinstance(x, Row) else x for x in items)
 
 
 def are_unchanged(files: dict[str, str]) -> bool:

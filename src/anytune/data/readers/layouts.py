@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from anytune.data.media import IMAGE_FILE
 from anytune.data.readers.file_names import (
     FORMATS,
     FilesBySplit,
@@ -209,6 +210,8 @@ def _search(name: str, paths: Sequence[str], folder: str, request: SplitRequest,
         )
     # Beside tables, a text file is a note or a prompt.
     tables = [path for path in readable if format_by_name(path) != "text"]
+    # A table may name the images beside it.
+    selection.files = [path for path in selection.files if not (tables and IMAGE_FILE.search(path))]
     selection.keep(tables or readable, f"In '{name}', these were not taken for data")
     prefix = f"{folder}/" if folder else ""
     inner = [path.removeprefix(prefix) for path in selection.files]

@@ -32,7 +32,7 @@ from anytune.data.readers.rows import (
     normalised,
     quoted,
 )
-from anytune.images.files import MAX_BYTES, ImageError, as_png, data_url
+from anytune.images.files import MAX_BYTES, ImageError, as_file, data_url
 
 # What a list or dict counts towards the limit, so that a row which repeats one list many times is refused soon.
 _CONTAINER_CHARACTERS = 64
@@ -124,7 +124,7 @@ class _Converter:
             return int(value)
         if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
             try:
-                return self._image(as_png(cast(Any, value)))
+                return self._image(as_file(cast(Any, value)))
             except (ImageError, OSError, ValueError) as error:
                 raise UnreadableRowError(f"in {quoted([self._column])}, {error}") from error
         if isinstance(value, (bytes, bytearray)):

@@ -46,28 +46,37 @@ class Columns:
         """The row's columns that the named parts read."""
         return {normalised(x if normalised(x) in fields else x.partition(".")[0]) for x in self.names}
 
-    def fill(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of each named part."""
+    def in_prompt(self, fields: Mapping[str, Any]) -> list[str]:
+        """The columns that the row's named prompt reads, in the order of its text."""
+        return list(map(normalised, _names_in(self._template("prompt", fields)))) if "prompt" in self.parts else []
 
+    def fill(self, fields: Mapping[str, Any], for_prompt: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The value of each named part. The prompt alone takes some columns from `for_prompt`."""
+        of_prompt = {**fields, **for_prompt} if for_prompt else fields
+        return {use: self._value(use, of_prompt if use == "prompt" else fields) for use in self.parts}
+
+    def _value(self, use: str, fields: Mapping[str, Any]) -> Any:
         def written(match: re.Match[str]) -> str:
             if match[1] is None:
                 return match[0][0]
             value = _look_up(fields, match[1])
             return "" if value is None else as_json_text(match[1], value)
 
-        def are_filled(template: str) -> list[bool]:
-            return [(x := _look_up(fields, name)) is not _ABSENT and not is_blank(x) for name in _names_in(template)]
+        if use not in self._templates:
+            return _look_up(fields, self.parts[use])
+        template = self._template(use, fields)
+        # The words around a blank answer do not make it an answer.
+        is_blank_answer = use in ("response", "chosen", "rejected") and not any(_are_filled(template, fields) or [True])
+        return "" if is_blank_answer else COLUMN_IN_TEMPLATE.sub(written, template)
 
-        def filled(use: str, templates: list[str]) -> str:
-            template = next((x for x in templates[:-1] if all(are_filled(x))), templates[-1])
-            # The words around a blank answer do not make it an answer.
-            is_blank_answer = use in ("response", "chosen", "rejected") and not any(are_filled(template) or [True])
-            return "" if is_blank_answer else COLUMN_IN_TEMPLATE.sub(written, template)
+    def _template(self, use: str, fields: Mapping[str, Any]) -> str:
+        """The first of a part's alternatives that has no blank column, or else the last."""
+        *earlier, last = self._templates.get(use, [f"{{{self.parts[use]}}}"])
+        return next((x for x in earlier if all(_are_filled(x, fields))), last)
 
-        return {
-            use: filled(use, self._templates[use]) if use in self._templates else _look_up(fields, text)
-            for use, text in self.parts.items()
-        }
+
+def _are_filled(template: str, fields: Mapping[str, Any]) -> list[bool]:
+    return [(x := _look_up(fields, name)) is not _ABSENT and not is_blank(x) for name in _names_in(template)]
 
 
 def _names_in(template: str) -> list[str]:

@@ -2,13 +2,16 @@
 
 import re
 import reprlib
+import shlex
+import string
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from anytune.data.conversations import IMAGE_MARK, Conversation, RowError, ShapeError, Turn
-from anytune.data.media import EMBEDDED, holds_anything, is_image_name
+from anytune.data.media import EMBEDDED, IMAGE_FILE, holds_anything, is_image_name
 from anytune.data.readers.rows import quoted
+from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.values import normalise_keys, parsed
 from anytune.notices import count
 
@@ -17,9 +20,10 @@ TAG = "<image>"
 _TAG_AND_BREAK = re.compile(r"\A\s*(?:<image>\s*?\n)*<image>\s*\n|(?:\r?\n<image>)+\s*\Z|<image>")
 # Without an image beside it, a tag among words, or one that is closed, is a question about markup.
 _LONE_TAG = re.compile(r"\A\s*<image>\r?\n|\n<image>\s*\Z")
+# The first Qwen-VL wrote an image's path in its prompt.
+_INLINE = re.compile(r"<img>[^<>\n]{1,200}\.(jpe?g|png|webp)</img>", re.IGNORECASE)
 _ANY_TAG = re.compile("<(image|video|audio)>")
 _FILE_COLUMN = re.compile(r"(\w+_)?(file_?names?|file_?paths?)|files?|paths?")
-_IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|jp2|p[pgb]m|hei[cf])\s*\Z", re.IGNORECASE)
 # Where an object has its image, in the formats of `datasets`, OpenAI, Anthropic, Gemini and Bedrock. The first wins.
 _INSIDE = (
     *("bytes", "data", "base64", "image", "image_url", "source", "inline_data", "inlinedata", "file_data", "filedata"),
@@ -56,22 +60,41 @@ def _first_text(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-def image_columns(fields: Mapping[str, Any]) -> dict[str, list[str]]:
+def image_files_in(value: Any) -> list[str]:
+    """The names in any column's value, if the first ends as an image's file does."""
+    return names_in("", value) if IMAGE_FILE.search(_first_text(value)) else []
+
+
+def may_name_images(key: str) -> bool:
+    """Whether a column or a part's field of this name is searched for images."""
+    return is_image_name(key) or key in _INSIDE or _FILE_COLUMN.fullmatch(key) is not None
+
+
+def without_column(key: str) -> str:
+    return f"If the answers do not depend on '{key}', pass --columns {shlex.quote(f'ignore={key}')}"
+
+
+def image_columns(fields: Mapping[str, Any], given: Columns) -> dict[str, list[str]]:
     """The columns that hold a row's images, with those.
 
     A data set often has one image both embedded and by its name or its address, and then only the first counts.
     """
-    named = {key: names_in(key, x) for key, x in fields.items() if is_image_name(key) and holds_anything(x)}
-    if unknown := [key for key, names in named.items() if not names and isinstance(fields[key], (list, dict))]:
-        raise RowError(f"'{unknown[0]}' should name an image, but has {reprlib.repr(fields[unknown[0]])}")
+    if given.images or "text" in given.parts:
+        return {key: names_in(key, value) for key, value in given.named_images(fields).items()}
+    keys = sorted((key for key, x in fields.items() if is_image_name(key) and holds_anything(x)), key=_number_in)
+    named = {key: [] if isinstance(fields[key], (int, float)) else names_in(key, fields[key]) for key in keys}
+    for key in (key for key, names in named.items() if not (names or isinstance(fields[key], str))):
+        raise RowError(f"'{key}' should name an image, but has {reprlib.repr(fields[key])}. {without_column(key)}")
     others = {key: x for key, x in fields.items() if key not in named}
     embedded = {key: names_in(key, x) for key, x in others.items() if _first_text(x).startswith(EMBEDDED)}
     if embedded and any(names[0].startswith(EMBEDDED) for names in named.values() if names):
         raise ShapeError(
             f"{quoted([*named, *embedded])} all hold images. Name those that the model sees with --columns image=COLUMN"
         )
-    files = [key for key, x in others.items() if _FILE_COLUMN.fullmatch(key) and _IMAGE_FILE.search(_first_text(x))]
-    found = {key: x for key, x in (named | embedded | {key: names_in(key, others[key]) for key in files}).items() if x}
+    # A file's name is text to a part that the recipe fills from it.
+    used = given.used(fields)
+    files = {key: image_files_in(x) for key, x in others.items() if _FILE_COLUMN.fullmatch(key) and key not in used}
+    found = {key: x for key, x in (named | files | embedded).items() if x}
 
     def remoteness(key: str) -> int:
         return 0 if found[key][0].startswith(EMBEDDED) else 3 if "://" in found[key][0] else 1 + (key in files)
@@ -79,6 +102,10 @@ def image_columns(fields: Mapping[str, Any]) -> dict[str, list[str]]:
     nearest = min(map(remoteness, found), default=0)
     chosen = {key: names for key, names in found.items() if remoteness(key) == nearest or key[-1].isdigit()}
     return {key: names for key, names in chosen.items() if not _repeats_another(key, chosen)}
+
+
+def _number_in(key: str) -> int:
+    return int("0" + key[len(key.rstrip(string.digits)) :][:9])
 
 
 def _repeats_another(key: str, columns: Mapping[str, list[str]]) -> bool:
@@ -124,14 +151,24 @@ def _with_slots(turn: Turn, opening: int = 0) -> Turn:
                 "a turn with masks or parts has an image from a column. Give that image as a part of its own"
             )
         return turn
-    content = IMAGE_MARK * opening + _TAG_AND_BREAK.sub(lambda tags: IMAGE_MARK * tags[0].count(TAG), turn.content)
+    content = IMAGE_MARK * opening + marked(turn.content)
     return replace(turn, content=content, images=turn.images + ("",) * (opening or turn.content.count(TAG)))
+
+
+def marked(text: str) -> str:
+    """The text with an image's mark in place of each tag."""
+    return _TAG_AND_BREAK.sub(lambda tags: IMAGE_MARK * tags[0].count(TAG), text)
+
+
+def without_lone_tags(text: str) -> str:
+    """A text part that was converted from LLaVA's format may have kept its tag beside the image's own part."""
+    return text if "</image>" in text else _LONE_TAG.sub("", text)
 
 
 def stray_tag(prompts: Iterable[str], has_media: bool) -> str:
     """The first tag, such as `<image>`, that marks the place of media which the prompts lack; "" if none does."""
     for text in prompts:
-        if has_media and (found := _ANY_TAG.search(text)):
+        if found := (has_media and _ANY_TAG.search(text)) or ("</img>" in text and _INLINE.search(text)):
             return found[0]
         if TAG in text and "</image>" not in text and _LONE_TAG.search(text):
             return TAG

@@ -25,7 +25,7 @@ from anytune.data.readers.rows import normalised, word_set
 from anytune.data.shapes.assembly import Assembly, Conventions, Meaning, ReadTurns
 from anytune.data.shapes.choices import ANY_NUMBERING, numbering_of
 from anytune.data.shapes.columns import Columns
-from anytune.data.shapes.images import TAG, image_columns, names_in, placed, stray_tag
+from anytune.data.shapes.images import TAG, image_columns, placed, stray_tag
 from anytune.data.shapes.leftovers import passages_among
 from anytune.data.shapes.masks import (
     FEEDBACK,
@@ -143,29 +143,26 @@ class Interpreter:
                 meanings.append(self.interpret(row))
         return meanings
 
-    def images_of(self, row: Mapping[str, Any]) -> list[str]:
-        """The images in a row's columns, whether or not the model could be given them. A bad row has none."""
+    def images_of(self, row: Mapping[str, Any]) -> dict[str, list[str]]:
+        """A row's columns with images, whether or not the model could be given those. A bad row has none."""
         with suppress(RowError):
-            columns = self._image_columns(self.named.without_ignored(normalise_keys(row)))
-            return [name for names in columns.values() for name in names]
-        return []
-
-    def _image_columns(self, fields: Mapping[str, Any]) -> dict[str, list[str]]:
-        if self.named.images:
-            return {key: names_in(key, value) for key, value in self.named.named_images(fields).items()}
-        return image_columns(fields)
+            columns = image_columns(self.named.without_ignored(normalise_keys(row)), self.named)
+            return {key: names for key, names in columns.items() if names}
+        return {}
 
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
         """Interprets one row, or raises RowError."""
         fields = self.named.without_ignored(normalise_keys(row))
-        columns = self._image_columns(fields) if self.named.images or not self.why_no_images else {}
-        names = [name for found in columns.values() for name in found]
-        # Where a template of `columns` names an image's column, the image goes.
-        in_templates = {key: TAG * len(columns[key]) for key in self.named.used(fields) & columns.keys()}
-        fields = {key: x for key, x in fields.items() if key not in columns} | in_templates
-        meaning = self._meaning(row, fields, asks_by_image=bool(names) or self.conventions.has_images)
+        columns = image_columns(fields, self.named) if self.named.images or not self.why_no_images else {}
+        # Where the prompt's template names an image's column, the image goes.
+        tags, used = {key: TAG * len(found) for key, found in columns.items()}, self.named.used(fields)
+        in_prompt = [key for key in self.named.in_prompt({**fields, **tags}) if key in columns]
+        names = [name for key in (*in_prompt, *(x for x in columns if x not in in_prompt)) for name in columns[key]]
+        fields = {key: x for key, x in fields.items() if key not in columns or key in used}
+        meaning = self._meaning(row, fields, tags, asks_by_image=bool(names) or self.conventions.has_images)
         # A user who names the column that trains has chosen to leave out other media.
-        meaning.item = self._with_images(meaning.item, names, has_media=bool(meaning.named and media_field(fields)))
+        has_media = self.conventions.has_images or bool(meaning.named and media_field(fields))
+        meaning.item = self._with_images(meaning.item, names, has_media)
         if meaning.rejected is not None:
             meaning.rejected = self._with_images(meaning.rejected, names, has_media=False)
         meaning.dropped = meaning.dropped or ("" if self.keeps_blanks else _why_unasked(meaning.item))
@@ -184,13 +181,15 @@ class Interpreter:
                 raise ShapeError(f"it has an image, and {self.why_no_images}")
             return placed(item, names)
         if tag := stray_tag((turn.content for turn in item.turns if turn.role == "user"), has_media):
-            cause = NO_AUDIO_OR_VIDEO if tag != TAG else self.why_no_images or "the row has no image"
+            cause = (self.why_no_images or "the row has no image") if tag.startswith("<im") else NO_AUDIO_OR_VIDEO
             raise RowError(f"a prompt has the placeholder {tag}, and {cause}")
         return item
 
-    def _meaning(self, row: Mapping[str, Any], fields: dict[str, Any], asks_by_image: bool) -> Meaning:
-        """The meaning of a row's `fields`, which are without its images."""
-        values = self.named.fill(fields) if self.columns and not self.named.missing(fields) else {}
+    def _meaning(
+        self, row: Mapping[str, Any], fields: dict[str, Any], tags: Mapping[str, str], asks_by_image: bool
+    ) -> Meaning:
+        """The meaning of a row's `fields`. In a named prompt, `tags` stand for the columns of images."""
+        values = self.named.fill(fields, tags) if self.columns and not self.named.missing(fields) else {}
         given = {use: (self.named.parts[use], value) for use, value in values.items()}
         used = self.named.used(fields) if given else set()
         # A user who names the column that trains has chosen to leave out media and rival answers.

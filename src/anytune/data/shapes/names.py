@@ -227,7 +227,10 @@ def image_as_prompt(
         raise MisfitError(
             f"it has an image, and it is not clear which of {columns_of(fields)} is the answer about that"
         )
-    return {x: fields[x] for x in fields if x != others[0]} | {"prompt": "", "response": fields[others[0]]}, others[0]
+    value, rest = fields[others[0]], {x: fields[x] for x in fields if x != others[0]}
+    if isinstance(value, list) and not (value and isinstance(value[0], Mapping)):
+        raise MisfitError(f"it has an image, and '{others[0]}' is a list, where one answer about that should be")
+    return rest | ({"messages": value} if isinstance(value, list) else {"prompt": "", "response": value}), others[0]
 
 
 class MisfitError(ShapeError):

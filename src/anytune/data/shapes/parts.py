@@ -11,7 +11,7 @@ from typing import Any
 
 from anytune.data.conversations import IMAGE_MARK, Call, RowError, Turn
 from anytune.data.media import NO_AUDIO_OR_VIDEO, is_media_part, media_field
-from anytune.data.shapes.images import is_image_part, names_in
+from anytune.data.shapes.images import is_image_part, names_in, without_lone_tags
 from anytune.data.shapes.masks import TURN_MARKS, Piece, is_trained, split_by_detail
 from anytune.data.shapes.values import as_json_text, as_text, checked_json, is_blank, normalise_keys, parsed
 
@@ -62,7 +62,7 @@ def read_parts(key: str, content: Any, is_question: bool = False) -> Parts:
     """Reads a message's content, which is a text or a list of parts. `key` is its field's name, for errors."""
     if not isinstance(content, (list, tuple)):
         return Parts([(as_text(key, content), True)])
-    parts = Parts()
+    parts, indices = Parts(), []
     for part in content:
         given = normalise_keys(part) if isinstance(part, Mapping) else {"text": part}
         fields = {name.replace("_", ""): value for name, value in given.items() if value is not None}
@@ -71,6 +71,7 @@ def read_parts(key: str, content: Any, is_question: bool = False) -> Parts:
             if not is_question:
                 raise RowError(f"a part of '{key}' is an image, which only a user's turn can have")
             parts.add_images((names_in(name, given) or names_in(name, given.get(name))) or [""], len(parts.texts))
+            indices += [index] if isinstance(index := given.get("index"), int) else []
             # Gemini's and Qwen's parts have no type, and one may hold both an image and a text.
             if is_blank(given.get("text")):
                 continue
@@ -87,6 +88,10 @@ def read_parts(key: str, content: Any, is_question: bool = False) -> Parts:
         elif kind == "text":
             text = as_text("text", first_of(fields, ("text", "value", "content", "refusal")))
             parts.texts += [(piece, trains and flag) for piece, flag in split_by_detail([(text, True)], given)]
+    if "" in parts.images and indices != sorted(indices):
+        raise RowError(f"the image parts of '{key}' have the indices {indices}. List the images in the parts' order")
+    if parts.images:
+        parts.texts = [(without_lone_tags(text), flag) for text, flag in parts.texts]
     return parts
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from anytune.data.conversations import Role, RowError, Turn
 from anytune.data.media import NO_AUDIO_OR_VIDEO, is_image_name, media_field
 from anytune.data.readers.rows import normalised
-from anytune.data.shapes.images import TAG, names_in
+from anytune.data.shapes.images import TAG, marked, names_in
 from anytune.data.shapes.masks import (
     TURN_MARKS,
     answer,
@@ -23,6 +23,7 @@ from anytune.data.shapes.names import CONTEXTS, PROMPTS, REASONINGS, RESPONSES, 
 from anytune.data.shapes.parts import Parts, first_of, optional_text, read_calls, read_parts, result_text
 from anytune.data.shapes.values import as_text, is_blank, normalise_keys, parsed, passage_text
 from anytune.errors import did_you_mean
+from anytune.notices import count
 
 # The limit on a chat's turns. An agent's trace has some hundreds.
 MAX_TURNS = 10_000
@@ -207,8 +208,12 @@ def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bo
         contexts = [passage_text(name, fields[name]) for name in _CONTEXTS if not is_blank(fields.get(name))]
         parts.texts[:0] = [(f"{text}\n\n", True) for text in contexts if text not in parts.text]
     if names := [name for found in images.values() for name in found]:
-        parts.texts = [(text.replace(f"{TAG}\n", "").replace(TAG, ""), flag) for text, flag in parts.texts]
-        parts.add_images(names, 0)
+        if not (tags := parts.text.count(TAG)):
+            parts.add_images(names, 0)
+        elif tags == len(names) and not parts.images:
+            parts.texts, parts.images = [(marked(text), flag) for text, flag in parts.texts], names
+        else:
+            raise RowError(f"it has {count(tags, 'place')} for an image, and {count(len(names), 'image')}")
     if not trains:
         parts.texts = [(text, False) for text, _ in parts.texts]
         parts.thoughts = [(text, False) for text, _ in parts.thoughts]

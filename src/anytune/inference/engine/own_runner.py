@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import DynamicCache
 
-from anytune.hardware.device import send
+from anytune.hardware.device import FOR_ANY_SHAPE, send
 from anytune.hardware.self_tests import agree
 from anytune.images.spans import Spans
 from anytune.inference.engine.rows import Request, Row
@@ -27,15 +27,13 @@ from anytune.nn.instances import parameter_names, running_device
 from anytune.ops.image_layout import positions_on_axes
 from anytune.planner.generation import GenerationPlan
 
-# Each new token makes a new shape, for which cuDNN's attention would take a second to build a plan.
-_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 # The names under which models take and return their cache.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # For each layer, keys and values as [rows, heads, columns, head_dim].
 _Layers = list[tuple[Tensor, Tensor]]
 
 
-@sdpa_kernel(_NOT_CUDNN)
+@sdpa_kernel(FOR_ANY_SHAPE)
 def _call(
     model: CausalLM, ids: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any, images: Sequence[Spans] = ()
 ) -> tuple[Tensor, Any]:
@@ -82,7 +80,7 @@ class SingleRunner:
         if not self._caches:
             ids = send(torch.tensor([row.tokens], device="cpu"), running_device(model.get_input_embeddings()))
             arguments = known_vision(model).own_arguments(ids, images) if images else {"input_ids": ids}
-            with sdpa_kernel(_NOT_CUDNN):
+            with sdpa_kernel(FOR_ANY_SHAPE):
                 return [row], model(**arguments, use_cache=False, return_dict=True).logits[:, -1].float()
         new = row.tokens[0 if (cache := self._cache_of[row]) is None else -1 :]
         logits, self._cache_of[row] = _call(model, [new], [len(row.tokens)], cache, [images])

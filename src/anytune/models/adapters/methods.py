@@ -65,7 +65,9 @@ class Method:
         return [name for name, _ in model.named_parameters() if name in own]
 
     def _adapted(self, model: CausalLM, full: FullWeights) -> list[str]:
-        names = resolve_targets(model, self.targets) + (tower_targets(model) if self.train_vision else [])
+        # PEFT has no DoRA for bare parameters.
+        in_tower = tower_targets(model, with_parameters=self.method != "dora") if self.train_vision else []
+        names = resolve_targets(model, self.targets) + in_tower
         if not (adapted := [name for name in names if not full.holds(name)]):
             raise InputError("Every target is among modules_to_save, so nothing is adapted. Use --method full instead.")
         if both := [name for name in names if full.holds(name)]:

@@ -63,10 +63,10 @@ def resolve_targets(model: CausalLM, targets: str | Sequence[str]) -> list[str]:
     return [name for name in (*adaptable, *parameters) if name in chosen]
 
 
-def tower_targets(model: CausalLM) -> list[str]:
+def tower_targets(model: CausalLM, with_parameters: bool) -> list[str]:
     """What `train_vision` adapts: the linear layers of the tower and its projector, and Gemma 3's bare projection."""
     projections = [name for name in tower_parameters(model) if name.endswith("projection_weight")]
-    return [*tower_linears(model), *projections]
+    return [*tower_linears(model), *(projections if with_parameters else ())]
 
 
 def _routers_weights(modules: dict[str, nn.Module], routing: set[nn.Module], linears: Collection[str]) -> list[str]:

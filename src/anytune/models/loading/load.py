@@ -105,7 +105,7 @@ def read_model(
     storer.stored.clear()
     adopt_model(model, compute)
     if source.sees:
-        vars(model)["vision"] = Vision(model, source.processor)
+        vars(model)["vision"] = Vision(model, source.processor, storage.device)
     _cast_and_move_the_rest(model, read_as, storage, placed)
     if storage.narrow_vocabulary:
         for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:

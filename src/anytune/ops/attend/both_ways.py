@@ -7,7 +7,9 @@ of them would be needed for each back end.
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
+from anytune.hardware.device import FOR_ANY_SHAPE
 from anytune.ops.attend.plain import Scoring, repeat_heads
 from anytune.ops.image_layout import Block
 from anytune.ops.layout import Layout
@@ -22,6 +24,7 @@ def with_images_both_ways(causal: Tensor, q: Tensor, k: Tensor, v: Tensor, layou
     return causal.index_copy(0, layout.images.places, torch.cat(outputs).to(causal))
 
 
+@sdpa_kernel(FOR_ANY_SHAPE)
 def _attend(block: Block, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     run, queries, window = block.run, block.computed, scoring.window or layout.longest
     # The earliest key that any of the queries sees.

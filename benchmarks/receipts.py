@@ -115,7 +115,7 @@ def main(words: list[str] | None = None) -> None:
     add("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     add("--rows", type=int, default=240, help="receipts to train on")
     add("--held-out", type=int, default=40, help="new receipts to measure on")
-    add("--gguf-rows", type=int, default=8, help="how many of those llama.cpp reads too; 0 skips the export")
+    add("--gguf-rows", type=int, default=4, help="how many of those llama.cpp reads too; 0 skips the export")
     add("--seed", type=int, default=0, help="of the receipts")
     add("--keys", type=json.loads, default={}, help="further recipe keys, as JSON")
     add("--trained", action="store_true", help="measure the run that is in --out already")

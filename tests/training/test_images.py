@@ -140,7 +140,8 @@ def test_nf4_quantises_the_decoder_and_not_the_tower(image_recipe, tmp_path):
 
 @grid(kind=["idefics3", "gemma3", "gemma4", "qwen3_vl"], precision=["bf16", "fp16", "auto"], quick=[0], rest="slow")
 def test_each_precision_trains_the_tower_nearly_as_fp32_does(image_recipe, seeing_folder, kind, precision, tmp_path):
-    keys = image_recipe | {"model": seeing_folder(kind, torch.bfloat16), "train_vision": True, "lr": 1e-3}
+    # At a higher rate Adam's first steps, which go by a gradient's sign, take the two runs to different weights.
+    keys = image_recipe | {"model": seeing_folder(kind, torch.bfloat16), "train_vision": True, "lr": 1e-5}
     exact, found = (anytune.train(**keys | {"precision": x, "out": tmp_path / x}).history for x in ("fp32", precision))
     for name, share in (("loss", 0.01), ("grad_norm", 0.1)):
         assert [x[name] for x in found] == pytest.approx([x[name] for x in exact], rel=share)
@@ -200,6 +201,13 @@ def test_a_pair_that_diverges_in_the_tower_is_traced(image_recipe, tmp_path):
     save_file(weights, file, {"format": "pt"})
     with pytest.raises(DivergedError, match="post_layernorm"):
         anytune.train(**image_recipe | {"model": file.parent, "data": seeing.write_rows(tmp_path / "data", PAIRS)})
+
+
+def test_a_full_fine_tunes_processor_has_the_runs_settings(image_recipe):
+    keys = {key: x for key, x in image_recipe.items() if key not in ("rank", "alpha")}
+    run = anytune.train(**keys, method="full", processor_args="do_image_splitting=false")
+    assert seeing.processor_of(image_recipe["model"]).image_processor.do_image_splitting
+    assert not seeing.processor_of(run.path).image_processor.do_image_splitting
 
 
 def test_dora_adapts_gemmas_tower(image_recipe, seeing_folder):

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import verification_error
 from anytune.images.files import EncodedImage
 from anytune.images.processor import Processor
+from anytune.models.loading.companion_files import processor_files_with
 from anytune.runs import atomic
 
 # Small, wide and large, since many settings act only beyond some size or shape.
@@ -21,19 +21,8 @@ _SIZES = ((56, 56), (1344, 448), (1792, 1792))
 
 
 def save_args(subject: ExportSubject, folder: Path) -> None:
-    """Puts `processor_args` in the copies of the base's files, in whichever of the two holds the settings."""
-    if not (args := subject.source.processor_args):
-        return
-    # In Qwen's files these would win over `size`, which won in training.
-    outdated = ("min_pixels", "max_pixels") if "size" in args else ()
-
-    def changed(values: dict[str, Any]) -> dict[str, Any]:
-        return {key: x for key, x in {**values, **args}.items() if key not in outdated}
-
-    if values := subject.companions.read_json(name := "preprocessor_config.json"):
-        atomic.write_json(folder / name, changed(values))
-    if "image_processor" in (values := subject.companions.read_json(name := "processor_config.json")):
-        atomic.write_json(folder / name, values | {"image_processor": changed(values["image_processor"])})
+    for name, values in processor_files_with(subject.companions, subject.source.processor_args).items():
+        atomic.write_json(folder / name, values)
 
 
 def read_back(subject: ExportSubject, folder: Path) -> tuple[Inputs | None, list[str]]:

@@ -27,7 +27,12 @@ from anytune.data.readers.sources import is_pipe, portable
 from anytune.data.store import StoredExamples
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora
-from anytune.models.loading.companion_files import code_and_processors, generation_values, licence_files
+from anytune.models.loading.companion_files import (
+    code_and_processors,
+    generation_values,
+    licence_files,
+    processor_files_with,
+)
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.stored import Blockwise, complete_checkpoint
 from anytune.notices import notify
@@ -96,6 +101,8 @@ class RunFolder:
             generation = generation_values(source, encoder.stop_ids())
             beside = licence_files(source) | code_and_processors(source, encoder.own_template)
             self._files = {name: file.read_bytes() for name, file in beside.items()} | self._files
+            changed = processor_files_with(source, source.processor_args)
+            self._files |= {name: json.dumps(values, indent=2).encode("ascii") for name, values in changed.items()}
         self._files[GENERATION_FILE] = json.dumps(generation).encode("ascii") + b"\n"
         self._files |= files
         self.record: dict[str, Any] = {}

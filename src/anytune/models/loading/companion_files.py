@@ -1,6 +1,6 @@
 """Finds the files that an export copies from its base besides weights and tokenizer: licence, code and settings."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,23 @@ def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
         # A processor prefers this template to the tokenizer's.
         files |= _existing(source, [PROCESSOR_TEMPLATE_FILE])
     return _with_code(source, files)
+
+
+def processor_files_with(source: ModelSource, args: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+    """The values of whichever files hold the image processor's settings, with these `processor_args` put in."""
+    if not args:
+        return {}
+    # In Qwen's files these would win over `size`, which won in training.
+    outdated, files = ("min_pixels", "max_pixels") if "size" in args else (), {}
+
+    def changed(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: x for key, x in {**values, **args}.items() if key not in outdated}
+
+    if values := source.read_json(name := "preprocessor_config.json"):
+        files[name] = changed(values)
+    if "image_processor" in (values := source.read_json(name := "processor_config.json")):
+        files[name] = values | {"image_processor": changed(values["image_processor"])}
+    return files
 
 
 def _with_code(source: ModelSource, files: dict[str, Path]) -> dict[str, Path]:

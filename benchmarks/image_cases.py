@@ -25,6 +25,8 @@ def cases(workload: Workload, folder: Path) -> list[Workload]:
             workload,
             name=f"{workload.name}, {case}",
             data=_write(folder / f"{case}.jsonl", warm_up + draw.sample(rows, count)),
+            # At the default rate with no warm-up, rounding soon takes two trainers to different losses.
+            changes=workload.changes | {"lr": 2e-4},
             feature_cache=str(folder / "features" / (FIRST if case == LATER else case)),
         )
         for case, rows in epochs.items()

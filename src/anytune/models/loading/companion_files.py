@@ -1,6 +1,6 @@
 """Finds the files that an export copies from its base besides weights and tokenizer: licence, code and settings."""
 
-from collections.abc import Iterable, Mapping, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any

@@ -13,7 +13,7 @@ from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from anytune.planner.exportable import describe_exports
 from anytune.planner.sizing import Sizing
-from tests import tiny
+from tests import seeing, tiny
 from tests.families import FUSED, NEWER
 
 
@@ -25,13 +25,16 @@ def documented():
     return {kind: cells for kinds, *cells in rows for kind in re.findall("`(.+?)`", kinds) if kind in CONFIG_MAPPING}
 
 
-def test_the_table_is_true(tmp_path):
-    found = {}
+def test_the_table_is_true(tmp_path, seeing_folder):
+    # These decoders come only beside a vision tower.
+    found, folders = {}, [(f"{x}_text", seeing_folder(x)) for x in seeing.KINDS if re.match("qwen.*_vl", x)]
     for name, given in (FUSED | NEWER).items():
         sizes = {key: x for key, x in (tiny._SIZES | given).items() if x is not ...}
         kind = sizes.pop("family", "llama")
         AutoConfig.for_model(kind, **sizes).save_pretrained(tmp_path / name)
-        source = find_model(str(tmp_path / name))
+        folders.append((kind, tmp_path / name))
+    for kind, folder in folders:
+        source = find_model(str(folder))
         decoder, storage = source.meta_model().get_decoder(), Storage(torch.device("cpu"), torch.float32)
         sizing = Sizing(source.meta_model(), storage, named_device("cpu-avx2"), None, Lora(), [], 1, longest_row=16)
         family, shape = families.known_family(decoder), families.layer_shape(decoder)

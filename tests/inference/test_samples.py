@@ -25,7 +25,7 @@ class Ended:
     def __init__(self, folder, data=ROWS, **keys):
         recipe = make_recipe(None, {"model": folder, "data": data, "system": "cold grey water", **keys})
         source = find_model(recipe.model, None, False)
-        self.encoder = encoder_for(recipe, source.tokenizer(None), source)
+        self.encoder = encoder_for(recipe, source.tokenizer(None))
         self.splits, _ = read_splits(recipe, source, self.encoder)
         model = load_model(source, Storage(torch.device("cpu"), torch.float32), False, False)
         self.start = new_lora(model, resolve_targets(model, ["all-linear", "lm_head"]), 4, 8, seed=0)

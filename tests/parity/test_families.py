@@ -17,7 +17,7 @@ from anytune.nn.attention import Heads
 from anytune.nn.instances import class_name
 from anytune.nn.stream import Norm
 from tests import oracle, seeing, tiny
-from tests.exports import gguf_cases
+from tests.exports import gguf_cases, image_cases
 from tests.families import FUSED, NEWER, OWN_CODE, TARGETS, long_rope
 from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
 from tests.parity.test_same_gradients import (
@@ -48,6 +48,7 @@ def test_every_described_family_is_tested_here_and_in_llama_cpp(seeing_folder):
     decoders |= {class_name(seeing.loaded(seeing_folder(x)).get_decoder()) for x in seeing.KINDS if "qwen" in x}
     assert decoders == {f"transformers.models.{x}" for x in families._FAMILIES if x.partition(".")[0] in CONFIG_MAPPING}
     in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()}
+    in_llama_cpp |= {f"{x}_text" for x in image_cases.FOR_LLAMA_CPP if "_vl" in x}
     assert in_llama_cpp == set(gguf_families.FAMILIES)
 
 

@@ -5,6 +5,7 @@ import csv
 import json
 import shutil
 import threading
+import unicodedata
 from http.server import ThreadingHTTPServer
 
 import datasets
@@ -159,6 +160,13 @@ def test_an_image_may_be_all_of_a_prompt(read, folder, hub, tmp_path):
     hub.publish({f"train/{file.name}": file.read_bytes() for file in images.iterdir()})
     for data in (images, images.parent, "owner/chats"):
         assert content_of(read(data)) == expected
+
+
+@pytest.mark.parametrize("forms", [("NFC", "NFD"), ("NFD", "NFC")])
+def test_a_file_is_found_under_either_spelling_of_an_accent(read, folder, forms):
+    saved, named = (unicodedata.normalize(form, "café.png") for form in forms)
+    shutil.copy(folder / "a.png", folder / saved)
+    assert content_of(read([chat("a cat", named)])) == content_of(read([chat("a cat", "a.png")]))
 
 
 def test_a_hub_data_set_names_only_its_own_files(read, folder, hub):

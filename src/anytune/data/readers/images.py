@@ -6,6 +6,7 @@ import http.client
 import os
 import posixpath
 import re
+import unicodedata
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field, replace
@@ -83,7 +84,10 @@ class ImageFinder:
         # A table that was made on Windows names the same files anywhere.
         name = name.replace("\\", "/")
         if not isinstance(source := self.source, HubFile):
-            return folder_of(source) / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for "~$x")
+            # macOS finds a file under either spelling of an accent, so its tables may have the other one.
+            spellings = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])
+            paths = [folder_of(source) / os.path.expanduser(x) for x in spellings]  # noqa: PTH111 (Path's raises)
+            return next(filter(os.path.isfile, paths), paths[0])
         # A stranger's rows must not name the user's own files.
         path = posixpath.normpath(posixpath.join(posixpath.dirname(source.path), name))
         if path.startswith(("/", "../")) or ":" in path:

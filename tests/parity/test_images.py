@@ -24,8 +24,8 @@ REAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def their_loss(model, processor, rows, folder, examples):
-    """The mean loss over the answers. It also checks the tokens and the labels of `examples`."""
-    total, count = 0, 0
+    """The answers' mean loss, backpropagated if gradients are on. Also checks the tokens and labels of `examples`."""
+    total, count = 0.0, sum(label != -100 for example in examples for label in example.labels)
     for row, example in zip(rows, examples, strict=True):
         inputs = seeing.inputs_of(processor, row["messages"], folder)
         ids = inputs["input_ids"][0]
@@ -34,23 +34,24 @@ def their_loss(model, processor, rows, folder, examples):
         assert example.input_ids == ids.tolist()
         assert example.labels == [-100] * start + ids[start:-1].tolist() + [-100]
         logits = model(**inputs, use_cache=False).logits[0]
-        total, count = (
-            total + F.cross_entropy(logits[start - 1 : -2], ids[start:-1], reduction="sum"),
-            count + len(ids) - 1 - start,
-        )
-    return total / count
+        loss = F.cross_entropy(logits[start - 1 : -2], ids[start:-1], reduction="sum") / count
+        if torch.is_grad_enabled():
+            # Row by row, since a real tower's activations take gigabytes for each.
+            loss.backward()
+        total += loss.item()
+    return total
 
 
 def assert_same_step(ours, theirs, processor, folder, rows=ROWS):
     examples = list(ours.job.splits.training)
     expected = oracle.trainable(theirs)
-    (loss := their_loss(theirs, processor, rows, folder, examples)).backward()
+    loss = their_loss(theirs, processor, rows, folder, examples)
     result = ours.step(1, examples, 0.0)
     found = {name: grad for name, grad in ours.gradients().items() if grad is not None}
     assert found.keys() == {name for name, x in expected.items() if x.grad is not None}
     errors = {name: relative_error(grad, expected[name].grad) for name, grad in found.items()}
-    print(f"loss off by {abs(result.loss - loss.item()):.1e}, {len(errors)} gradients by {max(errors.values()):.1e}")
-    assert abs(result.loss - loss.item()) <= TOLERANCE
+    print(f"loss off by {abs(result.loss - loss):.1e}, {len(errors)} gradients by {max(errors.values()):.1e}")
+    assert abs(result.loss - loss) <= TOLERANCE
     assert max(errors.values()) <= TOLERANCE, errors
 
 

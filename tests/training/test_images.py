@@ -61,7 +61,7 @@ def their_eval_loss(model, keys):
     examples, folder = Steps(keys | {"out": keys["out"].with_name("unused")}).job.splits.training, keys["data"].parent
     args = keys.get("processor_args", {})
     with torch.no_grad():
-        return their_loss(model, seeing.processor_of(keys["model"], **args), ROWS, folder, examples).item()
+        return their_loss(model, seeing.processor_of(keys["model"], **args), ROWS, folder, examples)
 
 
 @grid(

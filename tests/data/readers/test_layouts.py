@@ -84,6 +84,7 @@ def test_a_test_file_in_a_folder_for_training_is_held_out():
     [
         ("data.csv test_set.csv", "'test_set.csv' may be held out or not.*such as 'data.csv'"),
         ("a.txt b.txt words.csv", "more text files .* than tables"),
+        ("a.png a.txt b.JPG b.txt c.txt", r"named as its images are \('a.txt', 'b.txt'\).*metadata.csv"),
     ],
 )
 def test_an_unclear_folder_is_refused(names, cause):

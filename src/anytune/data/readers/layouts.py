@@ -222,6 +222,13 @@ def _search(name: str, paths: Sequence[str], folder: str, request: SplitRequest,
             f"Data '{name}' has more text files ({quoted(texts, 3)}) than tables ({quoted(tables, 3)}), so it is "
             f"unclear which are the data. Name the files, or give a pattern such as '{name}/**/*.txt'."
         )
+    images = {stem_and_ending(path)[0] for path in paths if IMAGE_FILE.search(path) and not tables}
+    if 2 * len(captions := [path for path in texts if stem_and_ending(path)[0] in images]) > len(texts):
+        raise InputError(
+            f"Data '{name}' has text files that are named as its images are ({quoted(captions, 3)}), and these would "
+            "train without the images. Add a metadata.csv with the columns file_name and text, or for the texts "
+            f"alone give the pattern '{name}/**/*.txt'."
+        )
     _take_split(name, {split: [prefix + x for x in files] for split, files in splits.items()}, request, selection)
 
 

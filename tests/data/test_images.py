@@ -2,10 +2,15 @@
 
 import base64
 import csv
+import io
+import itertools
 import json
 import shutil
+import sys
 import threading
+import time
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from http.server import ThreadingHTTPServer
 
 import datasets
@@ -14,6 +19,7 @@ import pytest
 from PIL import Image
 
 from anytune import InputError
+from anytune.data.readers.images import ImageFinder
 from anytune.data.splits import encoder_for, read_splits
 from anytune.recipe.files import make_recipe
 from anytune.training.start import find_start
@@ -229,6 +235,20 @@ def test_a_web_address_is_fetched_only_on_request(read, folder, monkeypatch):
         with pytest.raises(InputError, match=r"line 1: .*cannot be downloaded.*404"):
             read(lost, fetch_images=True)
         server.shutdown()
+
+
+def test_threads_that_download_at_once_each_get_their_own_image(monkeypatch):
+    monkeypatch.setattr("urllib.request.urlopen", lambda request, timeout: io.BytesIO(request.full_url.encode()))
+    finder, addresses = ImageFinder(fetches=True), [f"http://127.0.0.1/{index}.png" for index in range(200)]
+    pauses = itertools.cycle([0, 1e-4, 2e-3, 0, 0, 5e-4, 1e-3])
+
+    def yield_to_others(frame, event, arg):
+        # Threads take turns after each line of the finder, where they otherwise seldom would.
+        time.sleep(next(pauses) * (event == "line"))
+        return yield_to_others if frame.f_code is ImageFinder.__call__.__code__ else None
+
+    with ThreadPoolExecutor(8, initializer=sys.settrace, initargs=[yield_to_others]) as threads:
+        assert [image.read().decode() for image in threads.map(finder, addresses)] == addresses
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen2_vl"])

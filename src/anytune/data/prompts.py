@@ -31,10 +31,11 @@ def read_prompts(
             sample = [item for first in itertools.islice(items, 1) for item in sample_from(first, items)]
             fields = [item.fields for item in sample if isinstance(item, Row)]
             reader = PromptReader.of(interpreter, fields, remark, continues_text)
+            finder = ImageFinder(given.sources[number], given.settings.fetch_images)
             for item in map(_as_row, itertools.chain(sample, items)):
                 prompt = reader.prompt(item.fields) if isinstance(item, Row) else RowError(item.reason)
                 if isinstance(prompt, Conversation) and prompt.images:
-                    prompt = replace(prompt, find_image=ImageFinder(given.sources[number], given.settings.fetch_images))
+                    prompt = replace(prompt, find_image=finder)
                 is_unclear = isinstance(prompt, PlainText) and not (continues_text or "text" in interpreter.named.parts)
                 yield item, RowError(UNCLEAR_PROMPT) if is_unclear else prompt
 

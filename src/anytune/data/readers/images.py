@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import functools
 import http.client
 import os
 import posixpath
@@ -9,7 +10,7 @@ import re
 import unicodedata
 import urllib.parse
 import urllib.request
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from anytune.data.readers.files import FileSource
@@ -25,6 +26,8 @@ _BARE_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[A-Za-
 _WEB = re.compile("https?://", re.IGNORECASE)
 _SECONDS_TO_WAIT = 30
 _LONGEST_SHOWN = 120
+# Rows about one image usually follow each other, though threads take them a little out of order.
+_DOWNLOADS_KEPT = 4
 
 
 def is_embedded(name: str) -> bool:
@@ -50,28 +53,26 @@ def folder_of(source: Source | None) -> Path:
     return Path(source.name).absolute().parent if type(source) is FileSource else Path.cwd()
 
 
-@dataclass(frozen=True)
 class ImageFinder:
-    """Finds the images of one source's rows. Without a source, they are the user's own words."""
+    """Finds the images of one source's rows, for several threads. Without a source, they are the user's own words."""
 
-    source: Source | None = None
-    fetches: bool = False
-    # Gains the digest of each local file that is asked for, and "" for one that cannot be read.
-    files: dict[str, str] = field(default_factory=dict)
-    # Rows about one image usually follow each other.
-    _last_fetched: dict[str, EncodedImage] = field(default_factory=dict)
+    def __init__(
+        self, source: Source | None = None, fetches: bool = False, files: dict[str, str] | None = None
+    ) -> None:
+        """`files` gains the digest of each local file that is asked for, and "" for one that cannot be read."""
+        self.source, self._fetches, self._files = source, fetches, {} if files is None else files
+        self._downloaded = functools.lru_cache(_DOWNLOADS_KEPT)(_download)
 
     def __call__(self, name: str) -> EncodedImage:
         if is_embedded(name):
             return embedded_image(name)
         if _WEB.match(name):
-            if name not in self._last_fetched:
-                self._last_fetched.clear()
-                self._last_fetched[name] = self._fetched(name)
-            return self._last_fetched[name]
-        self.files[path := str(self.located(name))] = ""
+            if not self._fetches:
+                raise ImageError(f"{shown(name)} is a web address, and those are downloaded only with --fetch-images")
+            return self._downloaded(name)
+        self._files[path := str(self.located(name))] = ""
         image = EncodedImage.of(file_content(path), path)
-        self.files[path] = image.digest
+        self._files[path] = image.digest
         return image
 
     def exists(self, name: str) -> bool:
@@ -100,19 +101,18 @@ class ImageFinder:
                 raise
             raise ImageError(f"{shown(name)} was not found in the data set '{source.repository}'") from error
 
-    def _fetched(self, address: str) -> EncodedImage:
-        if not self.fetches:
-            raise ImageError(f"{shown(address)} is a web address, and those are downloaded only with --fetch-images")
-        try:
-            quoted = urllib.parse.quote(address, safe="%/:?#[]@!$&'()*+,;=")
-            request = urllib.request.Request(quoted, headers={"User-Agent": f"anytune/{__version__}"})
-            with urllib.request.urlopen(request, timeout=_SECONDS_TO_WAIT) as response:
-                content = response.read(MAX_BYTES + 1)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise ImageError(f"{shown(address)} cannot be downloaded: {first_line(error)}") from error
-        if len(content) > MAX_BYTES:
-            raise too_many_bytes(shown(address))
-        return EncodedImage.of(content)
+
+def _download(address: str) -> EncodedImage:
+    try:
+        quoted = urllib.parse.quote(address, safe="%/:?#[]@!$&'()*+,;=")
+        request = urllib.request.Request(quoted, headers={"User-Agent": f"anytune/{__version__}"})
+        with urllib.request.urlopen(request, timeout=_SECONDS_TO_WAIT) as response:
+            content = response.read(MAX_BYTES + 1)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise ImageError(f"{shown(address)} cannot be downloaded: {first_line(error)}") from error
+    if len(content) > MAX_BYTES:
+        raise too_many_bytes(shown(address))
+    return EncodedImage.of(content)
 
 
 def are_unchanged(files: dict[str, str]) -> bool:

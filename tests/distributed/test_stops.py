@@ -41,6 +41,12 @@ def test_a_sum_that_was_aborted_is_not_applied_and_the_step_before_it_is_saved(k
     assert_same_run(keys["out"], anytune.train(**keys | {"out": tmp_path / "unbroken"}).path)
 
 
+def test_a_worker_with_another_tower_than_rank_0_is_refused(image_recipe, monkeypatch):
+    monkeypatch.setattr("anytune.training.ranks.vision_fingerprint", lambda source: "of another machine's copy")
+    with pytest.raises(anytune.InputError, match="other weights or another config than that of rank 0"):
+        anytune.train(**image_recipe | {"device": "cpu"}, processes=2)
+
+
 def test_a_signal_puts_a_long_evaluation_off(keys, tmp_path, monkeypatch):
     lay_out, evaluated = Evaluator.lay_out, []
 

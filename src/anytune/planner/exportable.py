@@ -5,12 +5,12 @@ from anytune.models.adapters.lora import Lora
 from anytune.models.gguf_families import (
     exact_context,
     gguf_family,
-    gguf_tokenizer,
     long_rope_start,
     why_no_projector,
     why_not_gguf,
     why_not_gguf_adapter,
 )
+from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.loading.source import ModelSource
 from anytune.planner.decisions import Decision, Plan
 

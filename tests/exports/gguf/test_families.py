@@ -19,7 +19,7 @@ from anytune.errors import InputError
 from anytune.models.adapters.lora import Lora, lora_shapes
 from anytune.models.adapters.targets import resolve_targets
 from anytune.models.adapters.token_rows import Rows, TokenRows
-from anytune.models.gguf_families import GgufTokenizer, gguf_tokenizer
+from anytune.models.gguf_tokenizers import GgufTokenizer, gguf_tokenizer
 from anytune.models.loading.source import ModelSource, find_model
 from anytune.planner.decisions import Decision
 from anytune.planner.exportable import describe_exports

@@ -14,7 +14,7 @@ from anytune.data.encoder import Encoder
 from anytune.errors import TrainingError
 from anytune.exports.gguf.files import LLAMA_CPP_QUANTS, GgufFile
 from anytune.exports.gguf.tokenizer import chat_of
-from anytune.models import gguf_families
+from anytune.models import gguf_tokenizers
 from tests import multimodal, new_tokens, oracle, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
@@ -246,7 +246,7 @@ def test_each_type_of_the_quantiser_passes_verification(tmp_path, quant):
 
 @pytest.mark.slow
 def test_a_wrong_pre_tokenizer_is_caught_by_llama_tokenize(tmp_path, monkeypatch):
-    monkeypatch.setitem(gguf_families.PRE_TOKENIZERS, "gpt-2", gguf_families.PRE_TOKENIZERS["qwen2"])
+    monkeypatch.setitem(gguf_tokenizers.PRE_TOKENIZERS, "gpt-2", gguf_tokenizers.PRE_TOKENIZERS["qwen2"])
     base = cases.save_model(tmp_path / "base", cases.byte_level(*cases.SPLITTERS["qwen2"]))
     with pytest.raises(TrainingError, match=r"llama\.cpp cuts a prompt into"):
         export(base, tmp_path / "out")

@@ -13,7 +13,7 @@ from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 import anytune
 from anytune import InputError
-from anytune.models.gguf_families import gguf_tokenizer
+from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.loading import original_llama
 from anytune.models.loading.load import load_model
 from anytune.models.loading.original_llama import OriginalTokenizer

@@ -50,7 +50,8 @@ from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Agreement, Command, ExportResult, compare, require_exact
 from anytune.models.adapters.lora import Lora
 from anytune.models.adapters.token_rows import Rows
-from anytune.models.gguf_families import gguf_family, gguf_tokenizer, why_not_gguf_adapter
+from anytune.models.gguf_families import gguf_family, why_not_gguf_adapter
+from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.loading.stored import Blockwise
 from anytune.models.vocabulary import is_tied, vocabulary_size
 from anytune.notices import notify

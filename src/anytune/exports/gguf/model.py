@@ -35,7 +35,8 @@ from anytune.exports.merging import stochastically_rounded
 from anytune.exports.options import ExportRequest
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Agreement, ExportResult, compare, require_exact, verification_error
-from anytune.models.gguf_families import gguf_family, gguf_tokenizer, why_not_gguf
+from anytune.models.gguf_families import gguf_family, why_not_gguf
+from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.loading.stored import Blockwise
 from anytune.models.vocabulary import is_tied
 from anytune.notices import count, notify, say

@@ -22,7 +22,7 @@ from anytune.exports.companions import as_trained, exported_templates
 from anytune.exports.gguf.images import ImageHandling
 from anytune.exports.subject import ExportSubject
 from anytune.model_types import Tokenizer
-from anytune.models.gguf_families import SPACE_MARK, gguf_tokenizer
+from anytune.models.gguf_tokenizers import SPACE_MARK, gguf_tokenizer
 from anytune.models.loading.companion_files import as_ids
 from anytune.notices import count, notify
 

@@ -14,7 +14,7 @@ from anytune.data.chat.named import FORMATS
 from anytune.data.splits import DataInput, encoder_for
 from anytune.recipe.files import make_recipe
 from anytune.recipe.foreign.axolotl_data import TEMPLATES
-from anytune.training.start import source_of
+from anytune.runs.trained_recipe import source_of
 from tests import tiny
 from tests.recipe.theirs import ASKED, CHATS, HIGH, LOW, PAIR, PREFERENCE_ROWS, TORCHTUNE, TORCHTUNE_DPO, TURNS, written
 

@@ -159,7 +159,7 @@ def test_outsized_images_are_refused_before_any_is_decoded(client, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", decoded.append)
     for files, cause in (
         ([SMALL, large, large], "pixels in all"),
-        ([huge], "pixels in all"),
+        ([huge], "image 1 has more than 25,000,000 pixels"),
         ([thin], "a side of more than"),
         ([SMALL] * (images.MOST_IMAGES + 1), "33 images"),
     ):

@@ -6,7 +6,7 @@ from anytune.data.examples import IGNORED, Example, Task
 from anytune.data.splits import Splits, encoder_for, max_length_for, read_splits
 from anytune.hardware.precision import check_tf32
 from anytune.hardware.selection import choose_device, named_device
-from anytune.images.files import EncodedImage, as_png
+from anytune.images.files import generated_image
 from anytune.images.spans import ImageLoad
 from anytune.inference.teacher import Teacher
 from anytune.model_types import Tokenizer
@@ -103,9 +103,7 @@ def _worst_case_rows(recipe: Recipe, source: ModelSource) -> Splits:
 
 def _assumed_images(source: ModelSource) -> ImageLoad:
     """As many images of one size as a row can hold."""
-    from PIL import Image
-
-    _, span = source.processor.expansion(EncodedImage.of(as_png(Image.new("RGB", _ASSUMED_SIZE))), "an image")
+    _, span = source.processor.expansion(generated_image(*_ASSUMED_SIZE), "an image")
     return ImageLoad(span.patches, span.patches / span.length)
 
 

@@ -198,10 +198,8 @@ def build_dataset(
     sources: Sequence[Source], encoder: Encoder, settings: DataSettings, on_row: Callable[[], None] = lambda: None
 ) -> Dataset:
     """Reads and tokenises the sources, or takes their tokens from the cache. `on_row` reports progress."""
-    identity, preparation = (
-        (encoder.identity(), encoder.why_no_images),
-        functools.partial(Preparation, sources, encoder, settings),
-    )
+    identity = encoder.identity(), encoder.why_no_images
+    preparation = functools.partial(Preparation, sources, encoder, settings)
     try:
         store, was_cached = cached_store(
             lambda: ascii(([source.digest() for source in sources], identity, settings)),

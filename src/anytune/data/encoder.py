@@ -128,6 +128,11 @@ class Encoder:
         return self.tokenizer.chat_template if self.has_own_template else None
 
     @property
+    def image_template(self) -> str:
+        """The template that writes chats with images. Raises InputError if none has a place for one."""
+        return self._labeller(for_images=True).template.source
+
+    @property
     def _processor(self) -> Processor:
         if self.model is None or self.why_no_images:
             raise RowError(f"it has an image, and {self.why_no_images}")

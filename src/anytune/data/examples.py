@@ -71,10 +71,14 @@ class Example:
         """The row with more tokens of text after it, and without its extras."""
         return Example(self.origin, [*self.input_ids, *input_ids], [*self.labels, *labels], images=self.images)
 
+    def around_images(self) -> list[list[int]]:
+        """The tokens before each image, and after the last."""
+        ends = [0, *(x for span in self.images for x in (span.start, span.end)), len(self)]
+        return [self.input_ids[start:end] for start, end in zip(ends[::2], ends[1::2], strict=True)]
+
     def text_ids(self) -> list[int]:
         """The tokens that belong to no image."""
-        ends = [0, *(x for span in self.images for x in (span.start, span.end)), len(self)]
-        return [token for start, end in zip(ends[::2], ends[1::2], strict=True) for token in self.input_ids[start:end]]
+        return [token for run in self.around_images() for token in run] if self.images else self.input_ids
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -97,9 +97,7 @@ class Preparation:
         is_split = isinstance(item, PlainText) and (item.is_document or settings.long_text == "split")
         kept, examples = None if is_split else settings.cut_at, [x for side in sides for x in side.examples]
         for example in examples:
-            self._used_ids |= self._added_ids.intersection(
-                itertools.islice(example.text_ids() if example.images else example.input_ids, kept)
-            )
+            self._used_ids |= self._added_ids.intersection(itertools.islice(example.text_ids(), kept))
         pieces = [_Piece(packed(example), example.uncut, example.images) for example in examples]
         if not isinstance(item, Conversation):
             if settings.system is not None or settings.train_on == "last":

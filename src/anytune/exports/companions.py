@@ -16,7 +16,6 @@ from anytune.data.chat.template import Template
 from anytune.data.conversations import Conversation, RowError
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
-from anytune.exports.image_probe import image_template
 from anytune.exports.processor import save_args
 from anytune.exports.reference import PROBE_TURNS
 from anytune.exports.subject import ExportSubject
@@ -72,7 +71,7 @@ def write_generation_config(subject: ExportSubject, folder: Path) -> None:
 
 def processor_files(subject: ExportSubject) -> dict[str, Path]:
     source, template = subject.companions, subject.encoder.own_template
-    if subject.image_probe and image_template(subject.encoder, subject.source) != by_name(template).get("default"):
+    if subject.image_probe and subject.encoder.image_template != by_name(template).get("default"):
         # Chats with images were written by the processor's own template, whatever became of the tokenizer's.
         template = source.tokenizer().chat_template
     return code_and_processors(source, template)

@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from anytune.data.chat.choice import OWN
-from anytune.data.chat.named import by_name
-from anytune.data.chat.template import Template
 from anytune.data.conversations import IMAGE_MARK, Conversation, RowError, Turn
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError
-from anytune.images.files import EncodedImage, as_png, data_url
+from anytune.images.files import data_url, generated_image
 from anytune.models.loading.source import ModelSource
 from anytune.models.vision import TOKEN_TYPES
 
@@ -23,14 +19,6 @@ QUESTION = "What does this image show?"
 _ANSWER = "Patches of red, green and blue, which blend into each other from left to right."
 # A wide image has the fewest tiles. These sides are multiples of every family's patches.
 _SIZE = 896, 224
-
-
-def generated_image(width: int, height: int) -> EncodedImage:
-    """Blotches of colour, always the same."""
-    from PIL import Image
-
-    coarse = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-    return EncodedImage.of(as_png(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)))
 
 
 def image_inputs(encoder: Encoder, source: ModelSource, opening: Sequence[Turn]) -> Inputs:
@@ -50,12 +38,3 @@ def image_inputs(encoder: Encoder, source: ModelSource, opening: Sequence[Turn])
     inputs |= {name: is_image.long() for name in TOKEN_TYPES if name in inputs}
     # What a model predicts inside an image is never used.
     return inputs | {"input_ids": ids, "logits_to_keep": (~is_image[0]).nonzero()[:, 0]}
-
-
-def image_template(encoder: Encoder, source: ModelSource) -> str | None:
-    """The template with which `encoder` writes chats that have images; None if it has no place for one."""
-    of_processor = source.processor_template() if encoder.template_name == OWN else None
-    for text in filter(None, (by_name(encoder.own_template).get("default"), of_processor)):
-        if Template(encoder.tokenizer, text, "the chat template").writes_images(source.processor.image_token):
-            return text
-    return None

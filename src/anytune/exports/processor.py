@@ -8,10 +8,10 @@ import torch
 
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
-from anytune.exports.image_probe import Inputs, generated_image, image_inputs
+from anytune.exports.image_probe import Inputs, image_inputs
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import verification_error
-from anytune.images.files import EncodedImage
+from anytune.images.files import EncodedImage, generated_image
 from anytune.images.processor import Processor
 from anytune.models.loading.companion_files import processor_files_with
 from anytune.runs import atomic

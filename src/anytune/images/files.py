@@ -3,8 +3,8 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,30 +90,55 @@ def as_file(image: "Image") -> bytes:
 
 def as_png(image: "Image") -> bytes:
     """A file that decodes to what a viewer shows for this image."""
+    _check_size(image, "the image", MAX_PIXELS)
     _as_shown(image, "the image").save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
     return file.getvalue()
 
 
+def generated_image(width: int, height: int) -> EncodedImage:
+    """Blotches of colour, always the same, with which to try a processor or a model."""
+    import numpy as np
+    from PIL import Image
+
+    coarse = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    return EncodedImage.of(as_png(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)))
+
+
 def decode(content: bytes, name: str = "an image") -> "Image":
     """The pixels, in RGB. `name` starts the message of an ImageError."""
+    with opened(content, name) as image:
+        return _as_shown(image, name)
+
+
+@contextmanager
+def opened(
+    content: bytes, name: str, formats: tuple[str, ...] = FORMATS, most_pixels: int = MAX_PIXELS
+) -> Iterator["Image"]:
+    """The image with only its header read. Whatever goes wrong with it, there or later, becomes an ImageError."""
     from PIL import Image, UnidentifiedImageError
 
     # Pillow warns of sizes just above our limit. `catch_warnings` is not safe in the threads that decode.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
-        return _as_shown(Image.open(io.BytesIO(content), formats=FORMATS), name)
+        _check_size(image := Image.open(io.BytesIO(content), formats=formats), name, most_pixels)
+        yield image
     except UnidentifiedImageError as error:
-        raise ImageError(f"{name} is damaged, or is none of {', '.join(FORMATS)}. Save it as PNG or JPEG") from error
+        raise ImageError(f"{name} is damaged, or is none of {', '.join(formats)}. Save it as PNG or JPEG") from error
     except Image.DecompressionBombError as error:
-        raise _too_many_pixels(name) from error
+        raise _too_many_pixels(name, most_pixels) from error
     except ImageError:
         raise
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise ImageError(f"{name} is damaged: {first_line(error)}. Save it again") from error
 
 
-def _too_many_pixels(name: str) -> ImageError:
-    return ImageError(f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Scale it down")
+def _check_size(image: "Image", name: str, most_pixels: int) -> None:
+    if image.width * image.height > most_pixels:
+        raise _too_many_pixels(name, most_pixels)
+
+
+def _too_many_pixels(name: str, most_pixels: int) -> ImageError:
+    return ImageError(f"{name} has more than {most_pixels:,} pixels, which is the limit. Scale it down")
 
 
 def _as_shown(image: "Image", name: str) -> "Image":
@@ -121,8 +146,6 @@ def _as_shown(image: "Image", name: str) -> "Image":
     import numpy as np
     from PIL import Image, ImageCms, ImageOps
 
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_many_pixels(name)
     # A camera's JPEG may hold a preview or a depth map as a second frame.
     if getattr(image, "is_animated", False) and image.format != "MPO":
         raise ImageError(f"{name} has several frames or pages, of which the model would see one. Save each by itself")

@@ -79,11 +79,7 @@ class Processor:
         return self._expansion_of(outputs, pixels.size)
 
     def _expansion_of(self, outputs: Mapping[str, Any], size: tuple[int, int]) -> Expansion:
-        ids, added, vision = (
-            outputs["input_ids"][0].tolist(),
-            self._tokenizer.added_tokens_decoder,
-            self._config.vision_config,
-        )
+        ids, added = outputs["input_ids"][0].tolist(), self._tokenizer.added_tokens_decoder
         if self.placeholder_id not in ids:
             raise InputError(f"The model's processor writes no token {self.placeholder_id}, which its config names.")
         # White space at either end may share a token with the text beside it.
@@ -93,10 +89,9 @@ class Processor:
             length = len(list(run))
             runs += [(offset, length)] * (token == self.placeholder_id)
             offset += length
+        vision = self._config.vision_config
         grid = outputs["image_grid_thw"][0, 1:] // vision.spatial_merge_size if "image_grid_thw" in outputs else ()
-        patches = outputs["pixel_values"].numel() // (
-            3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-        )
+        patches = outputs["pixel_values"].numel() // values_in_a_patch(vision)
         span = ImageSpan(EncodedImage.of(b""), *size, 0, len(ids), tuple(runs), tuple(map(int, grid)), patches)
         return Expansion(outputs["text_replacement_offsets"][0][0]["replacement"], span)
 
@@ -109,6 +104,11 @@ class Processor:
         options["images_kwargs"] = {name: x for name, x in self.args.items() if hasattr(self.image_processor, name)}
         text = self.image_token * len(pixels)
         return self._own(images=[pixels], text=[text], add_special_tokens=False, return_tensors="pt", **options)
+
+
+def values_in_a_patch(vision: ModelConfig) -> int:
+    """Qwen's towers take an image as a video of two frames."""
+    return int(3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2)
 
 
 def _image_processor(folder: Path, args: Mapping[str, Any]) -> Any:

@@ -80,7 +80,7 @@ def prefix_keys(ids: list[int], spans: Sequence[ImageSpan]) -> list[int]:
     for span in spans:
         for run in span.placeholders:
             keys[run.start : run.stop] = [-1 - int(span.image.digest, 16)] * len(run)
-    return keys[: len(ids)] if spans else keys
+    return keys
 
 
 def cut_outside(spans: Iterable[ImageSpan], end: int) -> int:

@@ -163,20 +163,18 @@ class ChatMarkup:
 
     def question(self, asked: Example) -> str:
         """The text of the last question in a chat's prompt, without its images."""
-        starts, ends = [0, *(x.end for x in asked.images)], [*(x.start for x in asked.images), None]
-        prompt = IMAGE_MARK.join(self.replies.decoded(asked.input_ids[a:b]) for a, b in zip(starts, ends, strict=True))
+        prompt = IMAGE_MARK.join(map(self.replies.decoded, asked.around_images()))
         if self._before_question:
             prompt = prompt.removesuffix(self._after_question).rpartition(self._before_question)[2]
         return self._shown(self._image.sub("", prompt))
 
     def sample(self, case: _Case, held_out: bool) -> dict[str, Any]:
+        opening = "" if case.is_chat else self.replies.decoded(case.prompt.text_ids())
         return {
             "origin": case.prompt.origin,
             "held_out": held_out,
             "kind": "answer" if case.is_chat else "continuation",
-            "prompt": self.question(case.prompt)
-            if case.is_chat
-            else self._shown(self.replies.decoded(case.prompt.text_ids())),
+            "prompt": self.question(case.prompt) if case.is_chat else self._shown(opening),
             **thumbnails_of(case.prompt.images),
             "expected": self._shown(self.replies.decoded(case.expected)),
             "before": None,

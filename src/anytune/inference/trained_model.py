@@ -35,10 +35,9 @@ from anytune.inference.scoring import ROWS_AT_A_TIME, Evaluator
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora, attach
 from anytune.models.loading.checkpoint import computation_fingerprint
-from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model
 from anytune.models.loading.load import load_model, refuse_if_not_causal
-from anytune.models.loading.source import find_model, quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.models.loading.storage import Storage, choose_storage
 from anytune.models.network import Network, prepare_network
 from anytune.models.own_layers import vocabulary_sizes
@@ -57,6 +56,7 @@ from anytune.runs.trained_recipe import (
     is_system_lost,
     prompt_keys,
     read_classes,
+    source_of,
     trained_system,
     trained_values,
 )
@@ -107,11 +107,7 @@ class TrainedModel:
             self.precision = replace(choose_precision(self.device, recipe.precision), int16=False)
         else:
             self.precision = precision_for(self.device, recipe.precision, reference=recipe.kernels == "reference")
-        source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
-        self.source = with_rope_scaling(
-            replace(source, processor_args=recipe.processor_args), recipe.rope_scaling or None
-        )
-        self._cache_bytes = 0
+        self.source, self._cache_bytes = source_of(recipe), 0
         # Whether the base differs from the one that the adapter was trained on; None if that is unknown.
         self.base_is_other = None
         if self.adapter is not None:
@@ -256,9 +252,8 @@ class TrainedModel:
             self.source.meta_model(), self.storage, self.device, free_memory, lora, rows, batch_size, longest
         )
         spans = rows.spans() if isinstance(rows, StoredExamples) else (span for row in rows for span in row.images)
-        return (
-            replace(sizing, images=ImageLoad(most)) if (most := max((x.patches for x in spans), default=0)) else sizing
-        )
+        most_patches = max((span.patches for span in spans), default=0)
+        return replace(sizing, images=ImageLoad(most_patches)) if most_patches else sizing
 
     @property
     def _lora(self) -> Lora:
@@ -335,11 +330,10 @@ class TrainedModel:
         With `classes`, the prompt must leave room to tell all labels apart.
         """
         try:
-            asked = (
-                self.encoder.prompt(prompt, remarks)
-                if isinstance(prompt, Conversation)
-                else Example.of_prompt("", prompt)
-            )
+            if isinstance(prompt, Conversation):
+                asked = self.encoder.prompt(prompt, remarks)
+            else:
+                asked = Example.of_prompt("", prompt)
         except RowError as error:
             raise InputError(f"{origin}: {error}.") from error
         if not (ids := asked.input_ids):

@@ -50,11 +50,8 @@ class Vision:
             for tower in (x for x in self._towers if isinstance(x, transformers.PreTrainedModel)):
                 tower.set_attn_implementation(C_ATTENTION)
 
-    def features(self, layout: ImageLayout | None, known: MutableMapping[str, Tensor] | None = None) -> Features | None:
+    def features(self, layout: ImageLayout, known: MutableMapping[str, Tensor]) -> Features:
         """The features of a batch's placeholders. `known` has those of some images, by digest, and gains the rest."""
-        if layout is None or not layout.blocks:
-            return None
-        known = {} if known is None else known
         wanted = {block.span.image.digest: block.span for block in layout.blocks}
         known.update(self._of_images([span for digest, span in wanted.items() if digest not in known]))
         parts = [known[x.span.image.digest].narrow(0, x.first_feature, len(x.computed)) for x in layout.blocks]
@@ -146,8 +143,11 @@ def vision_of(model: CausalLM) -> Vision | None:
     return vars(model).get("vision")
 
 
-def features_of(model: CausalLM, layout: ImageLayout | None, known: Any = None) -> Features | None:
-    return None if layout is None else known_vision(model).features(layout, known)
+def features_of(
+    model: CausalLM, layout: ImageLayout | None, known: MutableMapping[str, Tensor] | None = None
+) -> Features | None:
+    """None if the batch computes no placeholder."""
+    return known_vision(model).features(layout, {} if known is None else known) if layout and layout.blocks else None
 
 
 def known_vision(model: CausalLM) -> Vision:

@@ -107,23 +107,18 @@ class Planner:
         """The predicted memory for these choices. Sampling gets all that is left, unless `spare_bytes` says."""
         footprint, resident, counts = self.footprint, self.footprint.resident, self._token_counts(limits)
         activations = footprint.activation_bytes(counts, recompute)
-        processes, sampling, tower_bytes = (
-            self.sizing.parallelism.processes,
-            0,
-            self.tower.pass_bytes if self.tower else 0,
-        )
+        processes, sampling = self.sizing.parallelism.processes, 0
+        tower_bytes = self.tower.pass_bytes if self.tower else 0
         if teacher := self.sizing.teacher:
             activations = teacher.with_student(activations, counts.live, self.workload.largest_step // processes)
         if self.tower:
             activations = self.tower.with_decoder(activations, counts.live)
         if spare_bytes is None:
-            spare_bytes = (
-                self.free_memory.usable_bytes - self.free_memory.taken_bytes - resident.total_bytes - tower_bytes
-            )
+            free = self.free_memory
+            spare_bytes = free.usable_bytes - free.taken_bytes - resident.total_bytes - tower_bytes
         if rollouts := self.sizing.rollouts:
-            sampling = tower_bytes + rollouts.engine_bytes(
-                self._generation, spare_bytes, self.workload.longest_row, processes
-            )
+            engine = rollouts.engine_bytes(self._generation, spare_bytes, self.workload.longest_row, processes)
+            sampling = tower_bytes + engine
         in_training = resident.total_bytes + max(activations, resident.gathering_bytes, sampling)
         peak = self.free_memory.taken_bytes + max(in_training, resident.weight_bytes + resident.loading_bytes)
         offloaded = footprint.offloaded_bytes(counts, recompute) + resident.host_bytes
@@ -199,9 +194,8 @@ class Planner:
     def flops(self, plan: MemoryPlan, steps: int) -> float:
         """The busiest rank's arithmetic in so many steps, a vision tower's included."""
         sizing = self.sizing
-        rows = (
-            steps * min(sizing.batch_size, len(sizing.units)) / (sizing.rollouts.generations if sizing.rollouts else 1)
-        )
+        generations = sizing.rollouts.generations if sizing.rollouts else 1
+        rows = steps * min(sizing.batch_size, len(sizing.units)) / generations
         tower = self.tower.flops(rows, sizing.caches_features) / sizing.parallelism.processes if self.tower else 0
         return steps * self.flops_per_step(plan) + tower
 

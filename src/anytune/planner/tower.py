@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from anytune.images.families import vision_family
+from anytune.images.processor import values_in_a_patch
 from anytune.images.spans import ImageLoad
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
@@ -40,7 +41,7 @@ class TowerSize:
         width, widest = min(inner for _, inner in shapes), max(out for out, _ in shapes)
         trains = any(in_vision_tower(meta_model, name) for name in lora.trained_tensors())
 
-        pixels = 4 * _PIXEL_COPIES * 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+        pixels = 4 * _PIXEL_COPIES * values_in_a_patch(config)
         layer = size * (_MLP_COPIES * widest + _STREAM_COPIES * width) * (_IN_BACKWARD if trains else 1)
         mask = (size + 1) * images.largest * bool(family and family.masks_pairs)
         # A projector may read any layer's output, so all of them stay until it has.

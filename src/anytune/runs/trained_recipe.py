@@ -15,7 +15,9 @@ from pydantic import TypeAdapter
 
 from anytune.data.classes import Classes
 from anytune.errors import InputError, first_line
+from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model, json_values
+from anytune.models.loading.source import ModelSource, find_model
 from anytune.recipe import BASE_MODEL_KEYS, BASE_VARIANT_KEYS, LABELLING_KEYS, PUBLISHED_KEYS, TOKENIZER_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import read_adapter
@@ -173,3 +175,10 @@ def with_adapter_of_model(recipe: Recipe) -> Recipe:
         )
     base = {"model": opened.adapter.base_model, "revision": opened.adapter.revision}
     return recipe.model_copy(update={**base, "init_adapter": str(opened.folder)})
+
+
+def source_of(recipe: Recipe, revision: str | None = None) -> ModelSource:
+    """The recipe's model, with the recipe's RoPE scaling and processor. `revision` overrides the recipe's."""
+    assert recipe.model is not None
+    source = find_model(recipe.model, revision or recipe.revision, recipe.trust_remote_code)
+    return with_rope_scaling(replace(source, processor_args=recipe.processor_args), recipe.rope_scaling or None)

@@ -1,13 +1,9 @@
 """The limits on a request's images. A small file may hold a huge image, so all are measured before any is decoded."""
 
-import io
-import warnings
 from collections.abc import Sequence
 
-from PIL import Image
-
 from anytune.data.readers.images import embedded_image
-from anytune.images.files import ImageError
+from anytune.images.files import ImageError, opened
 
 # Decoding and processing take about 32 bytes for each pixel. A phone's 24 megapixels fit.
 MOST_IMAGES, MOST_PIXELS = 32, 25_000_000
@@ -23,24 +19,11 @@ def check_images(names: Sequence[str]) -> None:
         raise ImageError(f"there are {len(names):,} images, and the limit is {MOST_IMAGES}")
     pixels = 0
     for number, name in enumerate(names, start=1):
-        width, height = _size_of(embedded_image(name).read(), f"image {number}")
+        with opened(embedded_image(name).read(), f"image {number}", _FORMATS, MOST_PIXELS) as image:
+            width, height = image.size
         if max(width, height) > LONGEST_SIDE:
             raise ImageError(f"image {number} has a side of more than {LONGEST_SIDE:,} pixels. Scale it down")
         if (pixels := pixels + width * height) > MOST_PIXELS:
-            raise _too_many_pixels()
-
-
-def _size_of(content: bytes, name: str) -> tuple[int, int]:
-    """The width and height in a file's header."""
-    # Our own limit is below Pillow's. `catch_warnings` is not safe in a thread.
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    try:
-        return Image.open(io.BytesIO(content), formats=_FORMATS).size
-    except Image.DecompressionBombError as error:
-        raise _too_many_pixels() from error
-    except Exception as error:  # Each of Pillow's readers fails in its own way.
-        raise ImageError(f"{name} is damaged, or is none of {', '.join(_FORMATS)}. Save it as PNG or JPEG") from error
-
-
-def _too_many_pixels() -> ImageError:
-    return ImageError(f"the images have more than {MOST_PIXELS:,} pixels in all, which is the limit. Scale them down")
+            raise ImageError(
+                f"the images have more than {MOST_PIXELS:,} pixels in all, which is the limit. Scale them down"
+            )

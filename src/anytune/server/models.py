@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from torch import nn
 
 from anytune.data.conversations import IMAGE_MARK, Conversation, Turn
 from anytune.errors import InputError
 from anytune.hardware.memory import free_bytes
-from anytune.images.files import as_png, data_url
+from anytune.images.files import data_url, generated_image
 from anytune.images.spans import ImageLoad, ImageSpan
 from anytune.inference.engine.scheduler import Engine
 from anytune.inference.trained_model import TrainedModel
@@ -92,7 +91,7 @@ def _ask_for_tower(trained: TrainedModel) -> str:
     """Have the tower load with the model if it can. Returns why the model cannot be given images, or ""."""
     if reason := trained.encoder.why_no_images:
         return f"{reason[0].upper()}{reason[1:]}."
-    question = Turn("user", f"{IMAGE_MARK}?", images=(data_url(as_png(Image.new("RGB", (64, 64)))),))
+    question = Turn("user", f"{IMAGE_MARK}?", images=(data_url(generated_image(64, 64).read()),))
     try:
         # A run whose template has no place for an image gets the tower too, and so still shares its base's weights.
         trained.use_tower()

@@ -52,8 +52,8 @@ from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace, plan_from_json, plan_to_json
 from anytune.recipe import CODE_KEYS
 from anytune.recipe.schema import Recipe
+from anytune.runs.trained_recipe import source_of
 from anytune.training.precision import precision_of_all, precision_of_run
-from anytune.training.start import source_of
 from anytune.training.stepper import Stepper
 
 # A worker plans only after running out of memory, and then from at most this many rows.

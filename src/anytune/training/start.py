@@ -18,8 +18,7 @@ from anytune.model_types import Tokenizer
 from anytune.models.adapters.lora import Lora
 from anytune.models.adapters.methods import Method, check_loftq
 from anytune.models.adapters.targets import short_names
-from anytune.models.loading.config import with_rope_scaling
-from anytune.models.loading.source import ModelSource, find_model
+from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import weights_to_store
 from anytune.models.towers import in_vision_tower
 from anytune.notices import abridged, notify
@@ -30,7 +29,14 @@ from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, base_of, read
 from anytune.runs.opening import check_base_is_same, record_of
 from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.runs.record import INIT_ADAPTER_FOLDER, is_anytune_output, read_record, run_folder_of
-from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, saved_values, trained_system, with_adapter_of_model
+from anytune.runs.trained_recipe import (
+    LOST_SYSTEM,
+    is_system_lost,
+    saved_values,
+    source_of,
+    trained_system,
+    with_adapter_of_model,
+)
 from anytune.training.identity import Identity
 
 _METHOD_KEYS = tuple(field.name for field in dataclasses.fields(Method))
@@ -133,15 +139,6 @@ def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None 
     if stored is not None:
         recipe = _with_keys_of_adapter(recipe, source, stored, is_resumed=before is not None)
     return Start(recipe, source, lora, stored, folder, copied_in, implied, columns)
-
-
-def source_of(recipe: Recipe, revision: str | None = None) -> ModelSource:
-    """The recipe's model, with its RoPE as the recipe scales it. `revision` overrides the recipe's."""
-    assert recipe.model is not None
-    source = find_model(recipe.model, revision or recipe.revision, recipe.trust_remote_code)
-    return with_rope_scaling(
-        dataclasses.replace(source, processor_args=recipe.processor_args), recipe.rope_scaling or None
-    )
 
 
 def method_of(recipe: Recipe) -> Method:

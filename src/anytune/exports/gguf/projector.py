@@ -16,7 +16,6 @@ from anytune.exports.gguf.files import (
 )
 from anytune.exports.gguf.images import ImageHandling, image_handling
 from anytune.exports.gguf.projector_layout import tower_placements, tower_settings
-from anytune.exports.image_probe import image_template
 from anytune.exports.merging import stochastically_rounded
 from anytune.exports.subject import ExportSubject
 from anytune.models.adapters.full_weights import tower_parameters
@@ -41,8 +40,7 @@ def show_images_if_possible(subject: ExportSubject) -> None:
 
 def handling_of(subject: ExportSubject) -> ImageHandling | None:
     """None if the export is text only."""
-    template = image_template(subject.encoder, subject.source) if subject.image_probe else None
-    return None if template is None else image_handling(subject.source, template)
+    return image_handling(subject.source, subject.encoder.image_template) if subject.image_probe else None
 
 
 def text_only_limits(subject: ExportSubject) -> list[str]:

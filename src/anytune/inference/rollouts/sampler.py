@@ -9,7 +9,7 @@ from anytune.distributed.data_parallel import images_from_json, images_to_json
 from anytune.distributed.world import World
 from anytune.errors import DivergedError
 from anytune.hardware.precision import dtype_name
-from anytune.images.spans import ImageSpan
+from anytune.images.spans import ImageSpan, prefix_keys
 from anytune.inference.engine.rows import Request, Stops
 from anytune.inference.engine.scheduler import Engine, stops_of
 from anytune.inference.sampling import Sampling
@@ -70,9 +70,8 @@ def _complete(scorer: Scorer, tokenizer: Tokenizer, share: Sequence[Request]) ->
         for x in share
     ]
     longest = max(len(x.prompt) + x.max_new_tokens for x in requests)
-    tokens = sum(len(prompt) for prompt, _ in {(tuple(x.prompt), x.images) for x in requests}) + sum(
-        x.max_new_tokens for x in requests
-    )
+    prompts = {tuple(prefix_keys(x.prompt, x.images)) for x in requests}
+    tokens = sum(map(len, prompts)) + sum(x.max_new_tokens for x in requests)
     spare = scorer.workspace.memory.spare_bytes
     engine = Engine(model, network.logit_transform, tokenizer, spare, longest, len(requests), tokens)
     rows = list(map(engine.add, requests))

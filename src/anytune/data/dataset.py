@@ -11,6 +11,7 @@ import numpy as np
 
 from anytune.data.encoder import Encoder
 from anytune.data.entries import DataSettings, OtherFeedbackError
+from anytune.data.examples import Counts
 from anytune.data.preparation import CUT_OFF, SKIPPED, Preparation
 from anytune.data.readers.rows import Source
 from anytune.data.store import Store, StoredExamples, cached_store
@@ -216,26 +217,33 @@ def hold_out(
 ) -> tuple[StoredExamples, StoredExamples]:
     """Splits off held-out examples by their hash, so seed and order do not matter and duplicates stay together.
 
-    So do the rows about one image, unless the images are too few to give that share.
+    So do the rows about one image, unless those alone are more than that share.
     """
     digests, images = examples.column("split_digest"), examples.column("images_digest")
-    if len(np.unique(images[images > 0])) * share >= 1:
-        digests = np.where(images > 0, images, digests)
-    distinct = np.unique(digests)
-    if len(distinct) < 2:
+    if len(firsts := _firsts(digests)) < 2:
         what = "rows" if examples.column("preferred")[0] < 0 else "prompts"
         raise InputError(f"eval_split {share} needs at least 2 different {what}, and the data has 1. Leave it out.")
-    parts = examples.column("part") * of_each_part
-    groups = (np.unique(digests[parts == part]) for part in np.unique(parts))
-    is_held = np.isin(digests, np.concatenate([x[: min(max(round(len(x) * share), 1), len(x) - 1)] for x in groups]))
+    shown, rows = np.unique(images[firsts], return_counts=True)
+    keys = np.where(np.isin(images, shown[(shown > 0) & (rows <= len(firsts) * share)]), images, digests)
+    parts, held = examples.column("part") * of_each_part, []
+    for inside in (parts == part for part in np.unique(parts)):
+        groups, sizes = np.unique(keys[inside][_firsts(digests[inside])], return_counts=True)
+        # As many groups as come nearest to the share, and never all.
+        held.append(groups[:-1][(sizes.cumsum() - sizes / 2 < max(round(sizes.sum() * share), 1))[:-1]])
+    is_held = np.isin(keys, np.concatenate(held))
     return examples.where(~is_held), examples.where(is_held)
+
+
+def _firsts(digests: Counts) -> Counts:
+    """The index at which each digest first occurs."""
+    return np.unique(digests, return_index=True)[1]
 
 
 def image_load(training: StoredExamples, held_out: StoredExamples | None = None) -> ImageLoad | None:
     every = [rows for rows in (training, held_out) if rows]
     if not (largest := max((int(rows.column("most_patches").max()) for rows in every), default=0)):
         return None
-    patches, distinct = training.column("patches"), np.unique(training.column("images_digest"), return_index=True)[1]
+    patches, distinct = training.column("patches"), _firsts(training.column("images_digest"))
     return ImageLoad(
         largest, float((patches / training.lengths()).max()), float(patches.mean()), float(patches[distinct].sum())
     )

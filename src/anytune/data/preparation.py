@@ -104,7 +104,7 @@ class Preparation:
                 row.remarks.add("system and train_on apply to chats; plain text and token ids train as they are")
         elif pieces and len(self._systems) < 2:
             self._systems.add(item.turns[0].content if item.turns[0].role == "system" else None)
-        content = _content_digest(item) ^ images_digest([span for _, span in row.expansions])
+        content = _content_digest(item) ^ _images_digest(row)
         if not all(side.examples for side in sides):
             lack = "text" if isinstance(item, PlainText) else "assistant turn"
             writer.leave_out(row.origin, f"it has no {lack} to train on")
@@ -131,7 +131,8 @@ class Preparation:
 
     def _write_pieces(self, writer: StoreWriter, row: Entry, content: int, pieces: list[_Piece]) -> None:
         """Cuts and writes a row's examples."""
-        digests, starts_row = RowDigests(pieces[-1].uncut.digest, content, pieces[-1].uncut.digest), True
+        whole, starts_row = pieces[-1].uncut.digest, True
+        digests = RowDigests(whole, content, whole, _images_digest(row))
         for piece in pieces:
             tokens, uncut = piece.tokens, piece.uncut
             if reason := self._why_left_out(tokens, uncut):
@@ -146,7 +147,7 @@ class Preparation:
         """A prompt is never cut. It needs room for at least one token after it."""
         tokens, uncut = piece.tokens, piece.uncut
         if uncut.length < self._settings.longest_allowed:
-            digests = RowDigests(uncut.digest, content, uncut.digest)
+            digests = RowDigests(uncut.digest, content, uncut.digest, _images_digest(row))
             writer.keep(row.origin, tokens, uncut.length, digests, starts_row=True, task=row.task, images=piece.images)
         else:
             reason = self._why_left_out(tokens, Uncut(uncut.length + 1, uncut.digest, has_labels=True))
@@ -165,11 +166,10 @@ class Preparation:
             return
         whole = xxhash.xxh3_64_intdigest(repr([x.digest for x in uncuts]).encode(), seed=not sides[0].is_preferred)
         prompt = digest_of_tokens(prompt_of(pieces[0].tokens)) ^ images_digest(pieces[0].images)
+        digests = RowDigests(whole, content, prompt, _images_digest(sides[0]))
         for side, piece in zip(sides, pieces, strict=True):
-            digests, tokens = RowDigests(whole, content, prompt), piece.tokens[:cut_at]
-            writer.keep(
-                origin, tokens, piece.uncut.length, digests, side is sides[0], side.is_preferred, images=piece.images
-            )
+            tokens, length = piece.tokens[:cut_at], piece.uncut.length
+            writer.keep(origin, tokens, length, digests, side is sides[0], side.is_preferred, images=piece.images)
 
     def _why_left_out(self, tokens: NDArray[np.uint32], uncut: Uncut) -> str:
         cut_at = self._settings.cut_at
@@ -178,6 +178,10 @@ class Preparation:
         if uncut.length > cut_at and self._settings.long_rows == "drop":
             return f"it has over {cut_at:,} tokens, and long_rows is 'drop'"
         return CUT_OFF if uncut.length > cut_at and not has_labels(tokens[:cut_at]) else ""
+
+
+def _images_digest(row: Entry) -> int:
+    return images_digest([span for _, span in row.expansions])
 
 
 def _in_one_example(row: Entry | BadRow) -> Entry | BadRow:

@@ -56,6 +56,8 @@ _FIELDS = {
     "content_digest": "Q",
     # Examples that share this hash are held out together: a row's, or under feedback all that answer one prompt.
     "split_digest": "Q",
+    # The `images_digest` of the row before any cut.
+    "images_digest": "Q",
     "starts_row": "B",
     # 1 for a chosen answer or one labelled true, 0 for a rejected or false one, and -1 without feedback.
     "preferred": "b",
@@ -63,9 +65,8 @@ _FIELDS = {
     "task": "I",
     # The index of the entry of `data` that the row comes from.
     "part": "I",
-    # The bytes of the JSON of its images' spans, which follows any task, and those images' `images_digest`.
+    # The bytes of the JSON of its images' spans, which follows any task.
     "images": "I",
-    "images_digest": "Q",
     # The patches of all its images, and of its largest.
     "patches": "Q",
     "most_patches": "Q",
@@ -89,11 +90,12 @@ class _DamagedStoreError(Exception):
 
 
 class RowDigests(NamedTuple):
-    """A row's "row_digest", "content_digest" and "split_digest"."""
+    """A row's "row_digest", "content_digest", "split_digest" and "images_digest"."""
 
     tokens: int
     content: int
     split: int
+    images: int
 
 
 def packed(example: Example) -> NDArray[np.uint32]:
@@ -163,7 +165,7 @@ class StoreWriter:
         digests = xxhash.xxh3_64_intdigest(content, seed=is_preferred is False) ^ images_digest(images), *row
         flags = starts_row, -1 if is_preferred is None else is_preferred, len(text), self.part
         patches = [span.patches for span in images]
-        of_images = len(spans), images_digest(images), sum(patches), max(patches, default=0)
+        of_images = len(spans), sum(patches), max(patches, default=0)
         self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, *flags, *of_images))
         self._write_words(content + spans)
 

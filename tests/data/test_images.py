@@ -196,6 +196,8 @@ def test_a_hub_data_set_names_only_its_own_files(read, folder, hub):
         (sharegpt("Picture 1: <img>a.png</img>\nWhat?"), "<img>a.png</img>, and the row has no image"),
         (asking(*({"type": "image", "index": x} for x in (1, 0))) | {"images": ["a.png", "b.png"]}, "the indices"),
         (asking({"type": "text", "text": "<image><image>"}, images=["a.png"]), "2 places for an image, and 1 image"),
+        ({"image": "a.png", "Image": "b.png", "caption": "x"}, "are one name"),
+        ({"prompt": [{"image": "a.png"}, {"text": "Why?"}], "completion": "x"}, "'prompt' should be text"),
         ({"image": "a.png", "caption": ["x", "y"]}, "'caption' is a list"),
         (asking({"type": "image"}), "1 place for an image, and it has 0 images"),
         (chat("x", "a.png") | {"image": "b.png"}, "both in its messages and in a column"),
@@ -309,6 +311,28 @@ def test_rows_about_one_image_are_held_out_together(read, folder):
     assert len(read([chat("x", "a.png", f"Question {j}") for j in range(8)], eval_split=0.25)[0].held_out) == 2
 
 
+@pytest.mark.parametrize("common", range(4))
+def test_an_image_that_most_rows_have_does_not_change_the_held_out_share(read, folder, common):
+    for index in range(12):
+        seeing.picture(index).save(folder / f"{index}.png")
+    rows = [chat("x", f"{index if index < 12 else common}.png", f"Question {index}") for index in range(100)]
+    assert len(read(rows, eval_split=0.1)[0].held_out) == 10
+
+
+def test_a_pair_is_held_out_whole_when_one_side_is_cut_before_an_image(read, folder):
+    def pair(index):
+        seeing.picture(index).save(folder / f"{index}.png")
+        later = chat("So.", "b.png", "And this?")["messages"]
+        chosen, rejected = ([*chat(x, f"{index}.png", "What?")["messages"], *later] for x in ("A cat.", "No. " * 40))
+        return {"chosen": chosen, "rejected": rejected}
+
+    rows = list(map(pair, range(12)))
+    splits, _ = read(rows, eval_split=0.25, max_length=len(read(rows)[0].training[0]))
+    for examples, pairs in ((splits.training, 9), (splits.held_out, 3)):
+        assert [len(row.images) for row in examples] == [2, 1] * pairs
+        assert [row.origin for row in examples][::2] == [row.origin for row in examples][1::2]
+
+
 def test_anytune_data_shows_each_images_size_and_tokens(output_of, seeing_folder, folder):
     shown = output_of("data", folder / "rows.jsonl", "--model", seeing_folder("qwen2_vl"))
     assert "<image of 18 x 44 pixels, 12 tokens><|vision_end|> or <|vision_start|><image of 40 x 24 pixels, 15" in shown
@@ -359,6 +383,9 @@ def test_a_column_of_file_names_is_text_to_a_part_that_is_named_for_it(read):
     [
         ({"figure": "a.png"}, "image=figure"),
         ({"image": "a.png", "reference_image": ["b.png"]}, "image=image,reference_image"),
+        ({"context": "a.png"}, "image=context"),
+        ({"meta": {"page": 3, "scan": "a.png"}}, "image=meta.scan"),
+        ({"media": [{"type": "image", "path": "a.png"}]}, "image=media"),
         ({"file_name": "gone.png"}, "was not found"),
         ({"image_url": "http://127.0.0.1:1/a.png"}, "--fetch-images"),
         ({"photos": 3}, "should name an image"),
@@ -369,6 +396,46 @@ def test_a_column_that_may_be_an_image_is_shown_or_ignored_by_name(read, more, a
     with pytest.raises(InputError, match=f"line 1: .*{advice}.*--columns ignore={column}"):
         read(rows)
     assert len(read(rows, columns=f"ignore={column}")[0].training[0].images) == len(more) - 1
+
+
+def test_no_image_that_is_at_hand_goes_unshown(read):
+    expected, pair = content_of(read([chat("a cat", "a.png", "What?")])), {"question": "What?", "answer": "a cat"}
+    nested, named = {"inputs": {"image": "a.png", "question": "What?"}, "answer": "a cat"}, "prompt=inputs.question"
+    for rows, columns, advice in (
+        ([nested], named, "image=inputs.image"),
+        ([pair | {"media": [{"type": "image", "path": "a.png"}]}], "prompt=question", "image=media"),
+        ([pair | {"scan": "gone.png"}, pair | {"scan": "a.png"}], "prompt=question", "image=scan"),
+    ):
+        with pytest.raises(InputError, match=f'line {len(rows)}: .*--columns "{advice}" to show it'):
+            read(rows, columns=columns)
+        assert content_of(read(rows[-1:], columns=f"{columns},{advice}")) == expected
+    assert content_of(read([asking("What?", attachments=["a.png"]), asking("What?", files="a.png")])) == expected * 2
+    with pytest.raises(InputError, match=r"line 2: .*b.pdf' was not found"):
+        read([pair | {"file_name": "a.png"}, pair | {"file_name": "b.pdf"}])
+
+
+def test_a_file_without_the_named_image_column_keeps_its_own_images(read, folder):
+    scans, usual, unknown = (
+        tiny.write_jsonl(folder / f"{key}.jsonl", [{key: "a.png", "question": "What?", "answer": "a cat"}])
+        for key in ("scan", "image", "figure")
+    )
+    splits, _ = read([scans, usual], as_file=False, columns="image=scan", eval_data=usual)
+    assert [len(row.images) for row in (*splits.training, *splits.held_out)] == [1, 1, 1]
+    with pytest.raises(InputError, match=r"figure.jsonl, line 1: 'figure' names image"):
+        read([scans, unknown], as_file=False, columns="image=scan")
+
+
+def test_plain_text_trains_beside_questions_about_images(read):
+    rows = [{"text": "A document."}, {"image": "a.png", "question": "What?", "answer": "a cat"}]
+    assert content_of(read(rows)) == [content_of(read([row]))[0] for row in rows]
+
+
+def test_a_question_of_an_unknown_name_is_not_left_out_of_a_rollouts_prompt(read):
+    rows = [{"image": "a.png", "question_text": "How many cubes are there?", "answer": "3"}]
+    with pytest.raises(InputError, match=r"line 1: 'question_text' may be the question.*prompt=question_text"):
+        read(rows, reward="exact")
+    asked = read(rows, reward="exact", columns="prompt=question_text")
+    assert content_of(asked) == content_of(read([chat("3", "a.png", "How many cubes are there?")], reward="exact"))
 
 
 def test_a_row_that_has_lost_its_image_is_refused(read):

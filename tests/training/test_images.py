@@ -262,6 +262,30 @@ def test_a_classifier_of_images_learns_and_predicts(image_recipe, tmp_path, comm
     assert [row["prediction"] for row in rows] == ["red", "blue"] * 3
 
 
+def test_predict_drops_neither_an_image_nor_its_question(image_recipe, tmp_path):
+    def answer(run, row, **keys):
+        data = seeing.write_rows(tmp_path / "data", [row], "asked.jsonl")
+        return anytune.predict(run, data=data, max_new_tokens=9, temperature=0, **keys)[0]["prediction"]
+
+    base, question = image_recipe["model"], "How many cubes are there?"
+    asked, unasked = answer(base, {"image": "a.png", "prompt": question}), answer(base, {"image": "a.png"})
+    assert len({asked, unasked, answer(base, {"prompt": question})}) == 3
+    for row, columns, expected in (
+        ({"image": "a.png", "text": question}, "prompt=text", asked),
+        ({"image": "a.png", "text": question}, "response=text", unasked),
+        ({"image": "a.png", "question_text": question, "answer": "3"}, "prompt=question_text", asked),
+        ({"scan": "a.png", "prompt": question}, "image=scan", asked),
+    ):
+        with pytest.raises(InputError, match=f'line 1: .*--columns "{columns}"'):
+            answer(base, row)
+        assert answer(base, row, columns=columns) == expected
+    assert answer(base, {"image": "a.png", "prompt": question}, columns="image=scan") == asked
+    # A run knows that this column held its answers.
+    captions = seeing.write_rows(tmp_path / "data", [row := {"image": "a.png", "text": question}], "captions.jsonl")
+    run = anytune.train(**image_recipe | {"data": captions}).path
+    assert answer(run, row) == answer(run, {"image": "a.png"})
+
+
 def test_predict_and_eval_generate_transformers_answers(image_recipe, tmp_path):
     run = anytune.train(**image_recipe | {"epochs": 4})
     theirs, processor = seeing.adapted(image_recipe["model"], run.path), seeing.processor_of(image_recipe["model"])
@@ -278,6 +302,14 @@ def test_predict_and_eval_generate_transformers_answers(image_recipe, tmp_path):
     ]
     data = seeing.write_rows(tmp_path / "data", answered, "answered.jsonl")
     assert anytune.evaluate(run.path, data=data, generate=True, max_new_tokens=5, precision="fp32")["exact_match"] == 1
+
+
+@pytest.mark.parametrize("columns", ["image=scan", "ignore=scan"])
+def test_a_run_goes_on_with_rows_that_lack_the_first_runs_column(image_recipe, tmp_path, columns):
+    scans = seeing.write_rows(tmp_path / "data", [{"scan": "a.png", "prompt": "What?", "completion": "x"}], "s.jsonl")
+    first = anytune.train(**image_recipe | {"data": scans}, columns=columns)
+    second = anytune.train(**image_recipe | {"out": tmp_path / "second"}, init_adapter=first.path)
+    assert record_of(second.path)["data"]["images"]["rows"] == 4
 
 
 def test_a_run_that_goes_on_keeps_the_towers_adapter_and_the_processors_settings(image_recipe, tmp_path):

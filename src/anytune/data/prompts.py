@@ -1,24 +1,29 @@
 """Streams rows that need have no answer, each with the prompt that training would have made of it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 
 from anytune.data.conversations import Conversation, PlainText, RowError
 from anytune.data.encoder import Encoder
 from anytune.data.entries import interpreters_for, sample_from
+from anytune.data.local_images import check_image_columns
 from anytune.data.mixing import read_parts
 from anytune.data.readers.images import ImageFinder
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row
+from anytune.data.shapes.advice import flag_for, may_be_answer
 from anytune.data.shapes.asking import UNCLEAR_PROMPT, Prompt, PromptReader
+from anytune.data.shapes.names import is_label
 from anytune.data.splits import DataInput
 from anytune.errors import InputError
 
 
 def read_prompts(
-    given: DataInput, encoder: Encoder, continues_text: bool, remark: Callable[[str], None]
+    given: DataInput, encoder: Encoder, learned: Set[str], remark: Callable[[str], None]
 ) -> Iterator[tuple[Row | BadRow, Prompt]]:
-    """Each row, with its prompt. A column of plain text is asked as a question, unless the model `continues_text`."""
+    """Each row, with its prompt. `learned` has the shapes of the rows that trained the model, if those are known."""
+    # Otherwise a column of plain text is asked as a question.
+    continues_text = learned == {"text"}
 
     def options(part: int) -> ReadOptions:
         return ReadOptions(remark, interpreters[part].known_columns, given.settings.encoding, keeps_all=True)
@@ -29,9 +34,12 @@ def read_prompts(
         ):
             interpreter, items = interpreters[part], (item for _, item in pairs)
             sample = [item for first in itertools.islice(items, 1) for item in sample_from(first, items)]
-            fields = [item.fields for item in sample if isinstance(item, Row)]
-            reader = PromptReader.of(interpreter, fields, remark, continues_text)
+            read = [item for item in sample if isinstance(item, Row)]
             finder = ImageFinder(given.sources[number], given.settings.fetch_images)
+            check_image_columns(interpreter, finder, read, given.settings.skip_bad_rows)
+            reader = PromptReader.of(interpreter, [row.fields for row in read], remark, continues_text)
+            for shape in reader.shapes - learned:
+                _refuse_unclear_answer(shape, read[0])
             for item in map(_as_row, itertools.chain(sample, items)):
                 prompt = reader.prompt(item.fields) if isinstance(item, Row) else RowError(item.reason)
                 if isinstance(prompt, Conversation) and prompt.images:
@@ -41,6 +49,16 @@ def read_prompts(
 
     interpreters = interpreters_for(given.settings, encoder)
     return itertools.islice(rows(), given.settings.max_rows)
+
+
+def _refuse_unclear_answer(shape: str, row: Row) -> None:
+    """Training takes the one column beside an image for its answer. Here that column is as likely the question."""
+    prompt, _, column = shape.partition("/")
+    if prompt == "image" and not (may_be_answer(column) or is_label(column) or column == "caption"):
+        raise InputError(
+            f"{row.origin}: '{column}' may be the question about the image, or its answer. "
+            f"Pass {flag_for({'prompt': column})} or {flag_for({'response': column})}."
+        )
 
 
 def _as_row(item: Item) -> Row | BadRow:

@@ -126,7 +126,7 @@ class DataInput:
             row = next((item.fields for item in source.read(options) if isinstance(item, Row)), None)
             if not row or (hides_pairs and find_pair(normalise_keys(row))):
                 continue
-            if not named.missing(normalise_keys(row)) and all(re.search(key, str(row)) for key in in_turns):
+            if named.has_all(normalise_keys(row)) and all(re.search(key, str(row)) for key in in_turns):
                 return True
         return False
 

@@ -75,7 +75,7 @@ class Predictor:
         skipped = 0
         with RowProgress(None, "reading") as progress:
             for row, prompt in read_prompts(
-                self._given, self._trained.encoder, self._trained.learned_plain_text, notify_once
+                self._given, self._trained.encoder, self._trained.learned_shapes, notify_once
             ):
                 progress.advance()
                 request = self._request(row, prompt, remarks)
@@ -129,7 +129,7 @@ class Predictor:
     def answered(self, earlier: Iterable[Answer] = ()) -> Iterator[tuple[Mapping[str, Any], Answer]]:
         """Each row in order, with its answer. The first rows take the `earlier` answers."""
         trained, done, cut_off = self._trained, 0, 0
-        rows = read_prompts(self._given, trained.encoder, trained.learned_plain_text, lambda _: None)
+        rows = read_prompts(self._given, trained.encoder, trained.learned_shapes, lambda _: None)
         readable = ((row, prompt) for row, prompt in rows if isinstance(row, Row))
         for answer, (row, _) in zip(earlier, readable, strict=False):
             done, cut_off = done + 1, cut_off + answer[1]

@@ -314,8 +314,8 @@ class TrainedModel:
         )
 
     @property
-    def learned_plain_text(self) -> bool:
-        return self.record.get("data", {}).get("shapes", {}).keys() == {"text"}
+    def learned_shapes(self) -> set[str]:
+        return set(self.record.get("data", {}).get("shapes", ()))
 
     def request(
         self,

@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from anytune.data.conversations import Content, Conversation, PlainText, RowError
+from anytune.data.conversations import Content, Conversation, PlainText, RowError, ShapeError
 from anytune.data.readers.rows import normalised
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Conventions, Meaning
 from anytune.data.shapes.columns import Columns
+from anytune.data.shapes.images import without_column
 from anytune.data.shapes.interpreter import Interpreter
-from anytune.data.shapes.leftovers import copies_among, passages_among
+from anytune.data.shapes.leftovers import copies_among, passages_among, suspects
 from anytune.data.shapes.names import MisfitError, columns_of
 from anytune.data.shapes.values import is_blank, normalise_keys
 from anytune.recipe.values import JUDGEMENTS
@@ -27,10 +28,15 @@ class PromptReader:
     """Finds the prompt in each row of one file."""
 
     def __init__(self, interpreter: Interpreter, sample: Sequence[Mapping[str, Any]]) -> None:
-        has_images = not interpreter.why_no_images and any(map(interpreter.images_of, sample))
-        self._use(interpreter, known := Conventions(numbering=None, has_images=has_images))
+        known = replace(interpreter, conventions=Conventions(numbering=None)).with_images_of(sample)
+        self._questions: list[str] = []
+        self._use(interpreter, known)
         self._use(interpreter, replace(known, passages=passages_among(self._meanings(sample))))
-        self.asks = any(isinstance(meaning.item, Conversation) for meaning in self._meanings(sample))
+        meanings = self._meanings(sample)
+        self.asks = any(isinstance(meaning.item, Conversation) for meaning in meanings)
+        self.shapes = {meaning.shape for meaning in meanings}
+        # The unused columns that may be what a row asks, where it would otherwise ask by its image alone.
+        self._questions = [column.name for column in suspects(list(filter(_asks_by_image, meanings)))]
 
     @classmethod
     def of(
@@ -83,11 +89,16 @@ class PromptReader:
         return meaning
 
     def meaning(self, row: Mapping[str, Any]) -> Meaning:
-        row, errors, readings = (
-            {k: "" if x is None else x for k, x in row.items()},
-            [],
-            [self._as_it_is, self._with_stand_in],
-        )
+        meaning = self._first_reading({key: "" if x is None else x for key, x in row.items()})
+        if _asks_by_image(meaning) and (column := next((x for x in self._questions if x in meaning.others), "")):
+            raise ShapeError(
+                f"'{column}' may be the question about its image, and would be left out. "
+                f"Pass {flag_for({'prompt': column})} to ask it. {without_column(column)}"
+            )
+        return meaning
+
+    def _first_reading(self, row: Mapping[str, Any]) -> Meaning:
+        errors, readings = [], [self._as_it_is, self._with_stand_in]
         # Named columns decide, even where the row would make a shape without them.
         for read in reversed(readings) if "response" in self._plain.named.parts else readings:
             try:
@@ -103,6 +114,16 @@ class PromptReader:
             return None if all(map(is_blank, row.values())) else without_answer(self.meaning(row).item)
         except RowError as error:
             return error
+
+
+def _asks_by_image(meaning: Meaning) -> bool:
+    """Whether images are all that the row's questions have."""
+    chat = meaning.item
+    return (
+        isinstance(chat, Conversation)
+        and bool(chat.images)
+        and all(is_blank(x.text) for x in chat.turns if x.role == "user")
+    )
 
 
 def without_answer(item: Content) -> Prompt:

@@ -37,8 +37,10 @@ class Conventions:
     numbering: Numbering | None = ANY_NUMBERING
     # The columns that hold a pair's answers, so that even a cell of "no" or "5" there is one.
     answers: frozenset[str] = frozenset()
-    # Whether images are all that the rows ask with, so that a row whose image is blank has no prompt.
-    has_images: bool = False
+    # The columns that hold images, so that even a name with an unknown ending there is one.
+    images: frozenset[str] = frozenset()
+    # Whether images are all that some rows ask with, so that a row whose image is blank has no prompt.
+    asks_by_image: bool = False
 
 
 @dataclass(slots=True)

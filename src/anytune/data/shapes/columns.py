@@ -37,6 +37,10 @@ class Columns:
         """The named columns that the row lacks."""
         return [name for name in self._needed if _look_up(fields, name) is _ABSENT]
 
+    def has_all(self, fields: Mapping[str, Any]) -> bool:
+        """Whether the row has the named parts' columns, and also those of images and those to ignore."""
+        return all(_look_up(fields, name) is not _ABSENT for name in (*self._needed, *self.images, *self.ignored))
+
     def named_images(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """The values that `image` names, by their columns. A row without images may lack them."""
         found = ((name, _look_up(fields, name)) for name in self.images)

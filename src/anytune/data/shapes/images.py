@@ -4,7 +4,7 @@ import re
 import reprlib
 import shlex
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,13 +74,14 @@ def without_column(key: str) -> str:
     return f"If the answers do not depend on '{key}', pass --columns {shlex.quote(f'ignore={key}')}"
 
 
-def image_columns(fields: Mapping[str, Any], given: Columns) -> dict[str, list[str]]:
-    """The columns that hold a row's images, with those.
+def image_columns(fields: Mapping[str, Any], given: Columns, known: Collection[str]) -> dict[str, list[str]]:
+    """The columns that hold a row's images, with those. Other rows of its file have theirs in the `known` ones.
 
     A data set often has one image both embedded and by its name or its address, and then only the first counts.
     """
-    if given.images or "text" in given.parts:
-        return {key: names_in(key, value) for key, value in given.named_images(fields).items()}
+    # Another file may have its images under other names.
+    if (values := given.named_images(fields)) or "text" in given.parts:
+        return {key: names_in(key, value) for key, value in values.items()}
     keys = sorted((key for key, x in fields.items() if is_image_name(key) and holds_anything(x)), key=_number_in)
     named = {key: [] if isinstance(fields[key], (int, float)) else names_in(key, fields[key]) for key in keys}
     for key in (key for key, names in named.items() if not (names or isinstance(fields[key], str))):
@@ -93,7 +94,11 @@ def image_columns(fields: Mapping[str, Any], given: Columns) -> dict[str, list[s
         )
     # A file's name is text to a part that the recipe fills from it.
     used = given.used(fields)
-    files = {key: image_files_in(x) for key, x in others.items() if _FILE_COLUMN.fullmatch(key) and key not in used}
+    files = {
+        key: names_in(key, x) if key in known else image_files_in(x)
+        for key, x in others.items()
+        if _FILE_COLUMN.fullmatch(key) and key not in used
+    }
     found = {key: x for key, x in (named | files | embedded).items() if x}
 
     def remoteness(key: str) -> int:

@@ -38,6 +38,7 @@ from anytune.data.shapes.masks import (
     why_not_trained,
 )
 from anytune.data.shapes.names import (
+    ASKING,
     CHATS,
     KNOWN_COLUMNS,
     REASONINGS,
@@ -121,10 +122,7 @@ class Interpreter:
 
         Returns an interpreter for the file, and its meanings of the sample.
         """
-        has_images = self.conventions.has_images or (not self.why_no_images and any(map(self.images_of, rows)))
-        known = replace(
-            self.conventions, answers=self.conventions.answers | answer_columns(rows), has_images=has_images
-        )
+        known = replace(self.with_images_of(rows), answers=self.conventions.answers | answer_columns(rows))
         meanings = replace(self, conventions=replace(known, numbering=None)).meanings(rows)
         passages = known.passages | passages_among(meanings)
         classes = known.classes | classes_among((x.marks, x.prompt, x.answer) for x in meanings if x.marks)
@@ -134,6 +132,15 @@ class Interpreter:
         fitted = replace(self, conventions=replace(known, passages=passages, classes=classes, numbering=numbering))
         is_unchanged = not answers and passages == known.passages and classes == known.classes
         return fitted, meanings if is_unchanged else fitted.meanings(rows)
+
+    def with_images_of(self, rows: Sequence[Mapping[str, Any]]) -> Conventions:
+        """The conventions, with what these rows show about the file's images."""
+        known = self.conventions
+        for row in () if self.why_no_images else rows:
+            if columns := self.images_of(row):
+                asks = known.asks_by_image or ASKING.isdisjoint(normalise_keys(row))
+                known = replace(known, images=known.images.union(columns), asks_by_image=asks)
+        return known
 
     def meanings(self, rows: Sequence[Mapping[str, Any]]) -> list[Meaning]:
         """Interprets the rows, and leaves out those that cannot be read."""
@@ -146,22 +153,25 @@ class Interpreter:
     def images_of(self, row: Mapping[str, Any]) -> dict[str, list[str]]:
         """A row's columns with images, whether or not the model could be given those. A bad row has none."""
         with suppress(RowError):
-            columns = image_columns(self.named.without_ignored(normalise_keys(row)), self.named)
+            columns = image_columns(
+                self.named.without_ignored(normalise_keys(row)), self.named, self.conventions.images
+            )
             return {key: names for key, names in columns.items() if names}
         return {}
 
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
         """Interprets one row, or raises RowError."""
         fields = self.named.without_ignored(normalise_keys(row))
-        columns = image_columns(fields, self.named) if self.named.images or not self.why_no_images else {}
+        is_searched = self.named.images or not self.why_no_images
+        columns = image_columns(fields, self.named, self.conventions.images) if is_searched else {}
         # Where the prompt's template names an image's column, the image goes.
         tags, used = {key: TAG * len(found) for key, found in columns.items()}, self.named.used(fields)
         in_prompt = [key for key in self.named.in_prompt({**fields, **tags}) if key in columns]
         names = [name for key in (*in_prompt, *(x for x in columns if x not in in_prompt)) for name in columns[key]]
         fields = {key: x for key, x in fields.items() if key not in columns or key in used}
-        meaning = self._meaning(row, fields, tags, asks_by_image=bool(names) or self.conventions.has_images)
+        meaning = self._meaning(row, fields, tags, asks_by_image=bool(names) or self.conventions.asks_by_image)
         # A user who names the column that trains has chosen to leave out other media.
-        has_media = self.conventions.has_images or bool(meaning.named and media_field(fields))
+        has_media = bool(self.conventions.images or (meaning.named and media_field(fields)))
         meaning.item = self._with_images(meaning.item, names, has_media)
         if meaning.rejected is not None:
             meaning.rejected = self._with_images(meaning.rejected, names, has_media=False)

@@ -54,6 +54,8 @@ _LABELS = word_set(
     "target rating stars grade priority type genre subject level difficulty annotations entities toxicity similarity"
 )
 
+# The columns with which a row asks, beside any images.
+ASKING = {*CHATS, *PROMPTS, "instruction", "input_ids"}
 _OF_AN_IMAGE = ("width", "height", "image_width", "image_height")
 
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
@@ -213,8 +215,7 @@ def image_as_prompt(
 
     `named` are the parts that the recipe names, from the columns `used`. Also returns the name of that column.
     """
-    asks = {*CHATS, *PROMPTS, "instruction", "input_ids"}
-    if {"messages", "prompt", "instruction", "text"} & set(named) or asks & fields.keys() - set(used):
+    if {"messages", "prompt", "instruction", "text"} & set(named) or ASKING & fields.keys() - set(used):
         return fields, ""
     if {"response", "chosen"} & set(named) or any(x in RESPONSES or CHOSEN.fullmatch(x) for x in fields):
         return fields | {"prompt": ""}, ""

@@ -9,7 +9,7 @@ from typing import Any
 from anytune.data.conversations import Role, RowError, Turn
 from anytune.data.media import NO_AUDIO_OR_VIDEO, is_image_name, media_field
 from anytune.data.readers.rows import normalised
-from anytune.data.shapes.images import TAG, marked, names_in
+from anytune.data.shapes.images import TAG, image_files_in, marked, names_in
 from anytune.data.shapes.masks import (
     TURN_MARKS,
     answer,
@@ -40,7 +40,8 @@ ROLES: dict[str, Role] = {
 CALL_KEYS = ("tool_calls", "function_call")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "refusal")
 _REASONING = REASONINGS[:5]
-_CONTEXTS = (*CONTEXTS, "attachment", "attachments")
+_ATTACHMENTS = ("attachment", "attachments")
+_CONTEXTS = (*CONTEXTS, *_ATTACHMENTS)
 _WRAPPED_RESULT = re.compile("<tool_response>((?:(?!<tool_response>).)*?)</tool_response>", re.DOTALL)
 _MESSAGES_IN_A_CELL = re.compile(
     r"""\[\s*\{\s*(?=["'](?:role|content)["'])(?=.*?["']role["']:\s*["'](?:system|user|assistant)["'])""", re.DOTALL
@@ -83,7 +84,7 @@ class TurnReader:
             try:
                 for fields in self._one_speaker_each(normalise_keys(message)):
                     last = self._add(turns, fields, last)
-                    if others := {key for key in fields.keys() - self._known if not is_image_name(key)}:
+                    if others := {key for key in fields.keys() - self._known if not _holds_images(key, fields[key])}:
                         others -= set(_CONTEXTS if turns[-1].role == "user" else ())
                         unused.update(f"{name}.{key}" for key in others if not is_blank(fields[key]))
             except RowError as error:
@@ -191,9 +192,13 @@ class TurnReader:
         )
 
 
+def _holds_images(key: str, value: Any) -> bool:
+    return is_image_name(key) or (key in (*_ATTACHMENTS, "file", "files") and bool(image_files_in(value)))
+
+
 def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bool) -> None:
     """Adds to `parts` what a message has beside its role and content: images, calls, reasoning, contexts and masks."""
-    images = {key: names_in(key, x) for key, x in fields.items() if role == "user" and is_image_name(key)}
+    images = {key: names_in(key, x) for key, x in fields.items() if role == "user" and _holds_images(key, x)}
     if key := media_field({key: x for key, x in fields.items() if key not in images}):
         raise RowError(
             f"it has '{key}', "
@@ -205,7 +210,7 @@ def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bo
         reasoning = read_parts(name, fields[name])
         parts.thoughts = reasoning.texts + reasoning.thoughts
     if role == "user":
-        contexts = [passage_text(name, fields[name]) for name in _CONTEXTS if not is_blank(fields.get(name))]
+        contexts = [passage_text(x, fields[x]) for x in _CONTEXTS if not (x in images or is_blank(fields.get(x)))]
         parts.texts[:0] = [(f"{text}\n\n", True) for text in contexts if text not in parts.text]
     if names := [name for found in images.values() for name in found]:
         if not (tags := parts.text.count(TAG)):

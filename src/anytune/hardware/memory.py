@@ -192,7 +192,8 @@ def reuse_freed_memory(device: Device) -> None:
 def map_large_blocks(device: Device) -> None:
     """Have glibc return each large block to the system as soon as it is freed.
 
-    Gathering sharded weights would otherwise leave holes in the heap that add up to twice the model.
+    Gathering sharded weights would otherwise leave holes in the heap that add up to twice the model, and training a
+    vision tower holes of three times what its layers keep.
     """
     if device.is_cpu and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)

@@ -12,7 +12,13 @@ import torch
 
 from anytune.data.batching import Limits
 from anytune.hardware.arena import Arena, allocating_from
-from anytune.hardware.memory import is_out_of_memory, peak_bytes, return_freed_memory, reuse_freed_memory
+from anytune.hardware.memory import (
+    is_out_of_memory,
+    map_large_blocks,
+    peak_bytes,
+    return_freed_memory,
+    reuse_freed_memory,
+)
 from anytune.hardware.precision import dtype_name
 from anytune.models.linears import compute_of
 from anytune.models.network import Network
@@ -37,7 +43,9 @@ class Workspace:
         self.network, self.planner, self.memory = network, planner, memory
         self.packing, self.device = planner.workload.packing, planner.device.torch_device
         self.free()
-        if network.packing != "flat" and not planner.sizing.parallelism.is_sharded:
+        if planner.tower and planner.tower.trains:
+            map_large_blocks(planner.device)
+        elif network.packing != "flat" and not planner.sizing.parallelism.is_sharded:
             # A model's own layers take their memory from malloc, and not from the arena.
             reuse_freed_memory(planner.device)
         self._peak = planner.free_memory.earlier_peak_bytes

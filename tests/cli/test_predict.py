@@ -5,6 +5,7 @@ import datetime
 import json
 import math
 
+import datasets
 import openpyxl
 import pandas as pd
 import pyarrow
@@ -13,9 +14,10 @@ import pytest
 
 import anytune
 from anytune.data import writers
+from anytune.data.readers.rows import Origin, Row
 from anytune.inference.engine.scheduler import Engine
 from anytune.inference.prediction import Predictor
-from tests import tiny
+from tests import seeing, tiny
 from tests.tiers import tiered
 
 CELLS = ["007", "=1+1", ' two "words", \n and 🚢 ', "#N/A", "\x1b_x0041_"]
@@ -71,8 +73,8 @@ def test_a_models_text_is_never_a_formula(tmp_path, text):
     table = writers.Table({"prediction": {str}}, generated=["prediction"])
     for ending, expected in ((".csv", f"'{text}"), (".xlsx", text)):
         with writers.writing_rows(file := tmp_path / f"out{ending}", table) as write:
-            write({"prediction": text})
-            write({"prediction": "-1.5"})
+            for number, cell in enumerate([text, "-1.5"]):
+                write(Row(Origin("row", number), {"prediction": cell}))
         assert [row["prediction"] for row in read(file)] == [expected, "-1.5"]
 
 
@@ -106,6 +108,66 @@ def test_typed_cells_keep_their_types(predict, tmp_path):
     ]
     predict(tmp_path / "in.jsonl")
     assert '"x": [1.50, {"y": null}]' in (tmp_path / "out.jsonl").read_text("utf-8")
+
+
+def typed_table(ids):
+    return pyarrow.table(
+        {
+            "id": pyarrow.array(ids, pyarrow.int8()),
+            "prompt": [f"the {tiny.WORDS[x]}" for x in ids],
+            "day": [datetime.date(2020, 1, 1 + x) for x in ids],
+            "kind": pyarrow.array([f"kind {x}" for x in ids]).dictionary_encode(),
+            "note": [b"\xff" if x == 4 else b"text" for x in ids],
+        }
+    )
+
+
+@pytest.mark.parametrize("shards", [[range(6)], [range(3), range(3, 6)]])
+@pytest.mark.parametrize(("split", "ids"), [("train", [0, 1, 2, 3, 5]), ("train[2:4]", [2, 3])])
+def test_a_parquet_row_stays_with_its_own_prediction(predict, tmp_path, monkeypatch, shards, split, ids):
+    monkeypatch.setattr(writers, "_PARQUET_ROWS", 2)
+    (folder := tmp_path / "data").mkdir()
+    for number, shard in enumerate(shards):
+        pyarrow.parquet.write_table(typed_table(shard), folder / f"train-{number}.parquet")
+    found, rows = predict(folder, "out.parquet", "--skip-bad-rows", split=split), typed_table(ids).to_pylist()
+    answers = predict([{"prompt": row["prompt"]} for row in rows])
+    assert found == [row | answer for row, answer in zip(rows, answers, strict=True)]
+    assert pyarrow.parquet.read_schema(tmp_path / "out.parquet").field("id").type == pyarrow.int8()
+
+
+def test_files_with_other_types_or_class_names_give_plain_columns(predict, tmp_path):
+    for number, names in enumerate([["good", "bad"], ["bad", "good"]]):
+        rows = datasets.Dataset.from_dict({"prompt": ["the ship"], "label": [0]})
+        rows.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(tmp_path / f"in-{number}.parquet")
+    assert [row["label"] for row in predict(tmp_path / "in-*.parquet", "a.parquet")] == ["good", "bad"]
+    for number, ids in enumerate([pyarrow.array([1], pyarrow.int8()), [1000]]):
+        pyarrow.parquet.write_table(pyarrow.table({"id": ids, "prompt": ["a"]}), tmp_path / f"in-{number}.parquet")
+    assert [row["id"] for row in predict(tmp_path / "in-*.parquet", "b.parquet")] == [1, 1000]
+
+
+@pytest.mark.parametrize("fields", [[], [("name", pyarrow.string_view())]])
+def test_arrow_types_that_parquet_lacks_or_cannot_slice_lose_no_value(predict, tmp_path, fields):
+    values = [[{name: word for name, _ in fields}] for word in tiny.WORDS[:3]]
+    table = pyarrow.table({"prompt": ["a"] * 3, "x": pyarrow.array(values, pyarrow.list_(pyarrow.struct(fields)))})
+    with pyarrow.ipc.new_file(file := tmp_path / "in.arrow", table.schema) as writer:
+        writer.write(table)
+    assert [row["x"] if fields else json.loads(row["x"]) for row in predict(file, "out.parquet")] == values
+
+
+def test_questions_nested_in_parquet_get_a_row_each(predict, tmp_path):
+    paragraph = {"context": "cold grey water", "qas": [{"question": "What?"}, {"question": "Where?"}]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([paragraph]), file := tmp_path / "in.parquet")
+    assert predict(file, "out.parquet") == predict([paragraph])
+
+
+def test_embedded_images_stay_images_and_end_a_row_group_early(predict, seeing_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "_PARQUET_CHARACTERS", 1000)
+    images = [seeing.picture(seed, 32, 32) for seed in range(3)]
+    datasets.Dataset.from_dict({"image": images, "prompt": ["What?"] * 3}).save_to_disk(tmp_path / "d", num_shards=2)
+    predict(tmp_path / "d", "out.parquet", name=seeing_folder("idefics3"))
+    found = datasets.Dataset(pyarrow.parquet.read_table(file := tmp_path / "out.parquet"))
+    assert [row["image"].tobytes() for row in found] == [image.tobytes() for image in images]
+    assert pyarrow.parquet.read_metadata(file).num_row_groups == 3
 
 
 USER, ANSWER = {"role": "user", "content": "the ship"}, {"role": "assistant", "content": "sails"}

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from anytune.data.readers.rows import Origin, ShownValue, WrittenFloat
+from anytune.data.readers.rows import ArrowRow, Origin, Row, ShownValue, WrittenFloat
 from anytune.errors import InputError
 from anytune.notices import printable
 
-Write = Callable[[Mapping[str, Any]], None]
+Write = Callable[[Row], None]
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = (1 << 20) - 1, 1 << 14, 32_767
 _TOO_LONG = f"a cell has more than the {_EXCEL_CHARACTERS:,} characters that Excel holds."
-_PARQUET_ROWS = 4096
+# A row group ends at either limit, so that rows with images do not fill the memory.
+_PARQUET_ROWS, _PARQUET_CHARACTERS = 4096, 64 << 20
 # Characters that XML cannot hold, and text that Excel would take for the escape of one.
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 # A spreadsheet computes a cell that starts so, unless it is just a number.
@@ -39,17 +40,19 @@ class Table:
     too_long: Origin | None = None
     # The columns that hold a model's text.
     generated: Collection[str] = ()
-    # The Parquet file whose rows these are, if there is one. Its columns then keep their types.
-    original: Path | None = None
+    # The Arrow schema and the class names, if all rows have the same. Those columns then keep their types.
+    arrow_types: tuple[Any, Mapping[str, Any]] | None = None
     # Excel reads a CSV file as UTF-8 only if it has a byte-order mark.
     has_bom: bool = False
 
-    def add(self, origin: Origin, fields: Mapping[str, Any]) -> None:
+    def add(self, row: Row) -> None:
+        types = (row.stored.schema, row.classes) if isinstance(row, ArrowRow) else None
+        self.arrow_types = types if not self.rows or types == self.arrow_types else None
         self.rows += 1
-        for name, value in fields.items():
+        for name, value in row.fields.items():
             self.columns.setdefault(name, set()).add(_type_of(value))
             if self.too_long is None and len(_as_excel_text(value)) > _EXCEL_CHARACTERS:
-                self.too_long = origin
+                self.too_long = row.origin
 
 
 def _stored(value: Any) -> Any:
@@ -96,8 +99,8 @@ def as_json_line(values: Mapping[str, Any]) -> bytes:
 
 @contextmanager
 def _json_lines(path: Path, table: Table) -> Iterator[Write]:
-    def write(row: Mapping[str, Any]) -> None:
-        file.write(as_json_line(row))
+    def write(row: Row) -> None:
+        file.write(as_json_line(row.fields))
         file.flush()
 
     with path.open("wb") as file:
@@ -106,8 +109,8 @@ def _json_lines(path: Path, table: Table) -> Iterator[Write]:
 
 @contextmanager
 def _csv(path: Path, table: Table) -> Iterator[Write]:
-    def write(row: Mapping[str, Any]) -> None:
-        cells = ((name, _as_text(row.get(name))) for name in table.columns)
+    def write(row: Row) -> None:
+        cells = ((name, _as_text(row.fields.get(name))) for name in table.columns)
         writer.writerow(
             f"'{text}" if name in table.generated and _FORMULA.match(text) else text for name, text in cells
         )
@@ -146,7 +149,7 @@ def _excel(path: Path, table: Table) -> Iterator[Write]:
         sheet = (book := Workbook(write_only=True)).create_sheet()
         sheet.append(list(map(cell_of, table.columns)))
         try:
-            yield lambda row: sheet.append([cell_of(row.get(name)) for name in table.columns])
+            yield lambda row: sheet.append([cell_of(row.fields.get(name)) for name in table.columns])
         finally:
             book.save(file)
 
@@ -157,26 +160,34 @@ def _parquet(path: Path, table: Table) -> Iterator[Write]:
     import pyarrow.parquet
 
     plain = {bool: pyarrow.bool_(), int: pyarrow.int64(), float: pyarrow.float64(), str: pyarrow.string()}
-    original = table.original and pyarrow.parquet.ParquetFile(table.original, pre_buffer=False)
-    schema = original.schema_arrow if original else pyarrow.schema([])
-    batches, kept, rows = original and original.iter_batches(_PARQUET_ROWS), len(schema), list[Mapping[str, Any]]()
+    schema = table.arrow_types[0] if table.arrow_types else pyarrow.schema([])
+    try:
+        pyarrow.parquet.write_table(schema.empty_table(), pyarrow.MockOutputStream())
+    except pyarrow.ArrowNotImplementedError:
+        # Arrow has types that Parquet lacks, such as an object without keys.
+        schema = pyarrow.schema([])
+    kept, rows, characters = len(schema), list[Row](), 0
     for name in [name for name in table.columns if name not in schema.names]:
         kind, *others = table.columns[name] - {type(None)} or {str}
         schema = schema.append(pyarrow.field(name, plain[kind] if kind in plain and not others else pyarrow.json_()))
 
     def flush() -> None:
-        columns = next(batches).slice(0, len(rows)).columns if batches else []
+        # Each slice is copied, since pyarrow cannot write a slice of the nested strings that polars makes.
+        stored = [pyarrow.concat_batches([row.stored]) for row in rows if isinstance(row, ArrowRow)]
+        columns = pyarrow.Table.from_batches(stored).columns if kept else []
         for column in list(schema)[kept:]:
-            values = [_stored(row.get(column.name)) for row in rows]
+            values = [_stored(row.fields.get(column.name)) for row in rows]
             if column.type not in plain.values():
                 values = [None if x is None else _as_json(x, is_ascii=True) for x in values]
             columns.append(pyarrow.array(values, column.type))
         rows.clear()
-        writer.write_batch(pyarrow.record_batch(columns, schema=schema))
+        writer.write_table(pyarrow.table(columns, schema=schema))
 
-    def write(row: Mapping[str, Any]) -> None:
+    def write(row: Row) -> None:
+        nonlocal characters
+        characters = (characters if rows else 0) + len(_as_json(row.fields))
         rows.append(row)
-        if len(rows) == _PARQUET_ROWS:
+        if len(rows) == _PARQUET_ROWS or characters >= _PARQUET_CHARACTERS:
             flush()
 
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:

@@ -82,7 +82,7 @@ class Predictor:
                 if isinstance(row, BadRow):
                     self.unreadable += 1
                     continue
-                self.table.add(row.origin, row.fields)
+                self.table.add(row)
                 self._digest.update(repr(request and prefix_keys(request.prompt, request.images)).encode())
                 if request is None:
                     skipped, unasked = skipped + 1, unasked or [row.origin]
@@ -109,7 +109,6 @@ class Predictor:
         if len(sources := self._given.sources) == 1 and isinstance(source := sources[0], FileSource):
             start = DataFile(source.locate(), source.name).start(4)
             self.table.has_bom = start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16))
-            self.table.original = source.locate() if source.name.endswith(".parquet") and not self.unreadable else None
 
     def _request(self, row: Row | BadRow, prompt: Prompt, remarks: set[str]) -> Request | None:
         """The row's request; None if its prompt is blank, or is bad and may be skipped."""
@@ -126,37 +125,35 @@ class Predictor:
                 return None
             raise InputError(f"{error} To go on without answering such rows, pass --skip-bad-rows.") from error
 
-    def answered(self, earlier: Iterable[Answer] = ()) -> Iterator[tuple[Mapping[str, Any], Answer]]:
+    def answered(self, earlier: Iterable[Answer] = ()) -> Iterator[tuple[Row, Answer]]:
         """Each row in order, with its answer. The first rows take the `earlier` answers."""
         trained, done, cut_off = self._trained, 0, 0
         rows = read_prompts(self._given, trained.encoder, trained.learned_shapes, lambda _: None)
         readable = ((row, prompt) for row, prompt in rows if isinstance(row, Row))
         for answer, (row, _) in zip(earlier, readable, strict=False):
             done, cut_off = done + 1, cut_off + answer[1]
-            yield row.fields, answer
+            yield row, answer
         with RowProgress(self.table.rows - done, "predicting", is_exact=True) as progress:
-            for fields, answer in (
-                self._chosen(readable) if self._classes else self._generated(enumerate(readable, done))
-            ):
+            for row, answer in self._chosen(readable) if self._classes else self._generated(enumerate(readable, done)):
                 cut_off += answer[1]
                 progress.advance()
-                yield fields, answer
+                yield row, answer
         if cut_off:
             notify(f"{count(cut_off, 'answer')} did not end within --max-new-tokens or the model's context.")
 
-    def _chosen(self, rows: Iterator[tuple[Row, Prompt]]) -> Iterator[tuple[Mapping[str, Any], Answer]]:
+    def _chosen(self, rows: Iterator[tuple[Row, Prompt]]) -> Iterator[tuple[Row, Answer]]:
         while some := list(itertools.islice(rows, ROWS_AT_A_TIME)):
             requests = [self._request(row, prompt, set()) for row, prompt in some]
             chosen = iter(self._trained.choose_labels(list(filter(None, requests))) if any(requests) else ())
             for (row, _), request in zip(some, requests, strict=True):
                 label, confidence = next(chosen) if request else (None, None)
-                yield row.fields, ({"prediction": label, "confidence": confidence and round(confidence, 6)}, False)
+                yield row, ({"prediction": label, "confidence": confidence and round(confidence, 6)}, False)
 
-    def _generated(self, rows: Iterable[tuple[int, tuple[Row, Prompt]]]) -> Iterator[tuple[Mapping[str, Any], Answer]]:
+    def _generated(self, rows: Iterable[tuple[int, tuple[Row, Prompt]]]) -> Iterator[tuple[Row, Answer]]:
         trained = self._trained
         constrain = None if self._grammar is None else trained.schemas.constrain(self._grammar)
         # Rows end out of order. Each waits here with its request's index, or with None if it has no request.
-        waiting: deque[tuple[Mapping[str, Any], int | None, bool]] = deque()
+        waiting: deque[tuple[Row, int | None, bool]] = deque()
         ended: dict[int | None, Completion] = {}
 
         def requests() -> Iterator[Request]:
@@ -164,15 +161,15 @@ class Predictor:
             for number, (row, prompt) in rows:
                 request = self._request(row, prompt, set())
                 is_raw = constrain is not None or isinstance(prompt, PlainText)
-                waiting.append((row.fields, next(indices) if request else None, is_raw))
+                waiting.append((row, next(indices) if request else None, is_raw))
                 if request:
                     sampling = self._asking.sampling.for_sample(number)
                     yield replace(request, stops=trained.stops, sampling=sampling, constrain=constrain)
 
-        def ready() -> Iterator[tuple[Mapping[str, Any], Answer]]:
+        def ready() -> Iterator[tuple[Row, Answer]]:
             while waiting and (waiting[0][1] is None or waiting[0][1] in ended):
-                fields, index, is_raw = waiting.popleft()
-                yield fields, self._answer(ended.pop(index, None), is_raw)
+                row, index, is_raw = waiting.popleft()
+                yield row, self._answer(ended.pop(index, None), is_raw)
 
         for index, completion in trained.engine(self._longest, self.table.rows).completions(requests()):
             ended[index] = completion
@@ -234,11 +231,11 @@ def predict_to_file(trained: TrainedModel, asking: Asking, out: Path, overwrite:
             earlier = _Earlier(file)
             try:
                 with writing_rows(out, predictor.table) as write:
-                    for fields, answer in predictor.answered(earlier):
+                    for row, answer in predictor.answered(earlier):
                         if written >= earlier.count:
                             file.write(json.dumps(answer).encode("ascii") + b"\n")
                             file.flush()
-                        write({**fields, **answer[0]})
+                        write(replace(row, fields={**row.fields, **answer[0]}))
                         written += 1
             except CellTooLongError as error:
                 others = (out.with_name(f"{out.stem}-{number}.jsonl") for number in itertools.count(1))
@@ -291,7 +288,7 @@ def _holding(out: Path) -> Iterator[None]:
 def predict_rows(trained: TrainedModel, asking: Asking, data: Any) -> Any:
     """The data with its answers: a table of the kind that was given, or else a list of rows."""
     predictor = Predictor(trained, asking)
-    rows = [{**fields, **columns} for fields, (columns, _) in predictor.answered()]
+    rows = [{**row.fields, **columns} for row, (columns, _) in predictor.answered()]
     if hasattr(data, "shape") and data.shape[0] == len(rows):
         table = with_columns(data, {name: [row[name] for row in rows] for name in predictor.columns})
         return rows if table is None else table

@@ -141,7 +141,7 @@ def _read(file: DataFile, request: SplitRequest, classes: Classes, options: Read
     elif request.subset is not None and not request.held_out:
         raise InputError(f"subset '{request.subset}' names a sheet, but '{file.name}' is no workbook. Leave it out.")
     elif binary is not None:
-        yield from read_arrow_file(file, binary, classes)
+        yield from read_arrow_file(file, binary, classes, options)
     else:
         with contextlib.closing(text_blocks(file, options)) as blocks:
             for item in _read_text_file(file.name, blocks, options):

@@ -22,10 +22,12 @@ from anytune.data.readers.json_files import DECODER, DECODING_ERRORS, reason_for
 from anytune.data.readers.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
+    ArrowRow,
     BadRow,
     Item,
     Origin,
     ReadOptions,
+    Row,
     Source,
     UnreadableRowError,
     quoted,
@@ -122,7 +124,7 @@ class _ArrowRows:
         return digest.hexdigest()
 
     def read(self, options: ReadOptions) -> Iterator[Item]:
-        return by_question(_rows_of_batches(self.place, self.tables(), self.classes))
+        return by_question(_rows_of_batches(self.place, self.tables(), self.classes, options))
 
 
 def _is(value: object, module: str, *classes: str) -> bool:
@@ -187,7 +189,7 @@ def _pandas_rows(frame: Any) -> Iterator[dict[Any, Any]]:
         yield dict(zip(names, values, strict=True))
 
 
-def read_arrow_file(file: DataFile, kind: str, classes: Classes) -> Iterator[Item]:
+def read_arrow_file(file: DataFile, kind: str, classes: Classes, options: ReadOptions) -> Iterator[Item]:
     """Streams the rows of a file, a batch at a time. `kind` is "Parquet" or "Arrow"."""
     try:
         import pyarrow.parquet
@@ -197,7 +199,7 @@ def read_arrow_file(file: DataFile, kind: str, classes: Classes) -> Iterator[Ite
         ) from error
     with file.seekable() as stream:
         try:
-            yield from _rows_of_batches(f"{file.name}, row", _batches_in(stream, file, kind), classes)
+            yield from _rows_of_batches(f"{file.name}, row", _batches_in(stream, file, kind), classes, options)
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise InputError(
                 f"Data file '{file.name}' cannot be read as {kind}: {first_line(error)}. Copy or export it again."
@@ -223,7 +225,7 @@ def _batches_in(stream: io.BufferedIOBase, file: DataFile, kind: str) -> Iterabl
     return pyarrow.ipc.open_stream(stream)
 
 
-def _rows_of_batches(place: str, batches: Iterable[Any], classes: Classes) -> Iterator[Item]:
+def _rows_of_batches(place: str, batches: Iterable[Any], classes: Classes, options: ReadOptions) -> Iterator[Item]:
     """Yields the rows of record batches or tables. `classes` win over the class names in their schema."""
     number = 0
     for batch in batches:
@@ -234,11 +236,14 @@ def _rows_of_batches(place: str, batches: Iterable[Any], classes: Classes) -> It
             classes = {**classes_in_schema(batch.schema), **classes}
         restorers = {field.name: _restorer(field.type) for field in batch.schema}
         for start in range(0, batch.num_rows, _BATCH_ROWS):
-            for fields in _as_python(batch.slice(start, _BATCH_ROWS), restorers):
+            for index, fields in enumerate(_as_python(batch.slice(start, _BATCH_ROWS), restorers), start):
                 number += 1
                 origin = Origin(place, number)
                 row = BadRow(origin, fields) if isinstance(fields, str) else plain_row(origin, fields)
-                yield with_class_names(row, classes)
+                item = with_class_names(row, classes)
+                if options.keeps_all and isinstance(item, Row):
+                    item = ArrowRow(origin, item.fields, batch.slice(index, 1), classes)
+                yield item
 
 
 def _refuse_repeated_columns(name: str, columns: Iterable[object]) -> None:

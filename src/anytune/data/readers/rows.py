@@ -55,6 +55,15 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
+class ArrowRow(Row):
+    """A row that remembers its values in their own types, so that a Parquet file can get them back."""
+
+    # A record batch of this one row, and the class names that its numbers stand for.
+    stored: Any
+    classes: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Passage:
     """A text file, or one part of a large text file."""
 
@@ -89,7 +98,7 @@ class ReadOptions:
     known_columns: frozenset[str] = frozenset()
     # The Python codec of text files, or None to detect it.
     encoding: str | None = None
-    # Whether a table keeps what training has no use for: an index without a name, and blank rows between others.
+    # Whether a table keeps what training has no use for: an unnamed index, blank rows between others, Arrow's types.
     keeps_all: bool = False
 
 
